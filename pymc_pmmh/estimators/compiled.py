@@ -1,0 +1,71 @@
+"""`compile_likelihood`: the estimator on its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, check_count
+from pymc_pmmh.estimators.record import check_size, record
+from pymc_pmmh.estimators.source import LikelihoodSource
+
+
+class CompiledLikelihood:
+    """A function from natural-scale parameters to log Ẑ. It follows `pm.set_data`."""
+
+    def __init__(self, source: LikelihoodSource, num_particles: int) -> None:
+        self._source, self.num_particles = source, num_particles
+        self._tuned: tuple[Any, ...] = (None, None, None)
+
+    def _estimate(self, point: Mapping[str, Any], random_seed: Any) -> tuple[Likelihood, Estimate]:
+        likelihood = self._source.current()
+        theta = likelihood.parameters.from_point(point)
+        if not likelihood.learns_guide:
+            tuning = likelihood.plain(self.num_particles)
+        elif self._tuned[:2] == (likelihood, theta.tobytes()):
+            tuning = self._tuned[2]
+        else:
+            tuning = likelihood.guided_at(theta, self.num_particles)
+            self._tuned = likelihood, theta.tobytes(), tuning
+        if isinstance(random_seed, int | np.integer) and 0 <= random_seed < 2**63 and likelihood.units == 1:
+            seeds = np.array([random_seed], np.int64)
+        else:
+            seeds = likelihood.new_seeds(np.random.default_rng(random_seed))
+        estimate = likelihood.estimate(theta, seeds, tuning)
+        if np.isnan(estimate.log_z):
+            raise ValueError(likelihood.explain(estimate))
+        return likelihood, estimate
+
+    def __call__(self, point: Mapping[str, Any], random_seed: Any = None) -> float:
+        """log Ẑ at `point`, which is -inf if no particle explains the data."""
+        return self._estimate(point, random_seed)[1].log_z
+
+    def run(self, point: Mapping[str, Any], random_seed: Any = None) -> xr.Dataset:
+        """The same run with all its particles, ancestors and weights, and the selected path."""
+        likelihood = self._source.current()
+        check_size(likelihood, [self.num_particles] * len(likelihood.filters))
+        return record(*self._estimate(point, random_seed))
+
+
+def compile_likelihood(
+    model: pm.Model | None = None, *, latent: Any = None, num_particles: int = 1000, guide: Any = None
+) -> CompiledLikelihood:
+    """Compile an unbiased estimator of a model's likelihood.
+
+    Parameters
+    ----------
+    model
+        By default, that of the enclosing `with` block.
+    latent, guide
+        As for `PMMH`. With `guide="auto"`, a guide is learnt afresh at each new point.
+    num_particles
+        For each series or group.
+
+    Returns
+    -------
+    `loglik`, where `loglik(point, random_seed=)` is log Ẑ and `loglik.run(...)` is the whole run.
+    """
+    particles = check_count(num_particles, "num_particles")
+    return CompiledLikelihood(LikelihoodSource(pm.modelcontext(model), latent, guide), particles)

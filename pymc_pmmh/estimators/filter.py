@@ -1,0 +1,234 @@
+"""The particle filter as an estimator. With one step to a unit, it is the importance sampler."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_pmmh.estimators.protocol import Factors, Settings
+from pymc_pmmh.graph.parameters import Parameters
+from pymc_pmmh.graph.structure import Part
+from pymc_pmmh.graph.system import System, build_system
+from pymc_pmmh.graph.twist import look_kernel, steer_kernel
+from pymc_pmmh.kernels import twist as twisting
+from pymc_pmmh.kernels.filter import Memory, Twist, advance, backtrack, sweep
+from pymc_pmmh.kernels.native import VECTOR
+
+# Counts of floats in frames.
+FREE_HISTORY = 2**18
+"""A history this small stays in the cache, so keeping it is cheaper than replaying a seed."""
+STRETCH = 2**22
+"""Compiled code returns after this much work, so that Ctrl-C is heard; a trace holds this much."""
+MAX_FRAME = 2**27
+
+NOTHING = np.empty((0, 0))
+UNTWISTED = Twist(0, 0, NOTHING)
+MAX_TWISTED_SIZE = 40
+
+
+class Run:
+    """A system made ready for one θ and one choice of settings."""
+
+    def __init__(self, system: System, twist: Twist, particles: int) -> None:
+        self.system, self.plan, self.twist, self.particles = system, system.plan, twist, particles
+        self.frame_shape = system.size + system.noises + 1, -(-particles // VECTOR) * VECTOR
+        self.frame_size = math.prod(self.frame_shape)
+        if self.frame_size > MAX_FRAME:
+            raise ValueError(
+                f"{particles:,} particles of {system.name} would take {self.frame_size:,} numbers "
+                f"at each step, and the limit is {MAX_FRAME:,}. Use fewer particles."
+            )
+        self.lengths = np.diff(self.plan.first_step)
+        self.longest = int(self.lengths.max())
+        self.stretch = max(1, STRETCH // self.frame_size)
+        self._memories: dict[int, Memory] = {}
+
+    def memory(self, depth: int) -> Memory:
+        depth, width = max(depth, 2), self.frame_shape[1]
+        if depth not in self._memories:
+            frames, spare = np.zeros((depth, *self.frame_shape)), np.zeros((3, *self.frame_shape))
+            parents = np.zeros((depth + 1, width + 1), np.int32)
+            self._memories[depth] = Memory(self.particles, frames, parents, spare, np.zeros(width))
+        return self._memories[depth]
+
+    def advance(
+        self, memory: Memory, unit: int, seed: int, start: int, stop: int, log_z: float = 0.0,
+        report: np.ndarray = NOTHING,
+    ) -> tuple[float, int]:  # fmt: skip
+        """`kernels.filter.advance`, in stretches."""
+        last = start - 1
+        for begin in range(start, stop, self.stretch):
+            end = min(begin + self.stretch, stop)
+            log_z, last = advance(self.plan, self.twist, memory, unit, seed, begin, end, log_z, report)
+            self.system.env.raise_callback_errors()
+            if not log_z > -np.inf:
+                break
+        return log_z, last
+
+    def estimate(self, seeds: np.ndarray, with_path: bool, columns: int = 0) -> Factors:
+        """All units' factors. A lineage has a column for each component of the state, or `columns`."""
+        units, steps = len(seeds), int(self.plan.first_step[-1])
+        log_z, picks = np.empty(units), np.zeros(units, np.int64)
+        keeps = with_path and self.longest * self.frame_size <= FREE_HISTORY
+        memory = self.memory(self.longest if keeps else 2)
+        lineage = np.empty((steps, columns or self.system.size)) if keeps else NOTHING
+        if (together := self.stretch // self.longest) > 0:
+            for start in range(0, units, together):
+                stop = min(start + together, units)
+                sweep(self.plan, self.twist, memory, start, stop, seeds, log_z, picks, lineage, NOTHING)
+                self.system.env.raise_callback_errors()
+        else:
+            for unit, seed in enumerate(seeds):
+                log_z[unit], _ = self.advance(memory, unit, seed, 0, self.lengths[unit])
+                picks[unit] = memory.parents[-1, 0]
+        return Factors(log_z, picks, lineage if keeps else None)
+
+    def trace(self, seeds: np.ndarray, columns: int = 0) -> Factors:
+        """Factors with their lineage, however long the series."""
+        if self.longest * self.frame_size <= FREE_HISTORY:
+            return self.estimate(seeds, True, columns)
+        lineage = np.empty((self.plan.first_step[-1], columns or self.system.size))
+        own = np.split(lineage, self.plan.first_step[1:-1])
+        log_z, picks = zip(*map(self._trace_unit, range(len(seeds)), seeds, own), strict=True)
+        return Factors(np.array(log_z), np.array(picks), lineage)
+
+    def _trace_unit(self, unit: int, seed: int, lineage: np.ndarray) -> tuple[float, int]:
+        """Save a frame for each segment, then replay the segments from the last to the first.
+
+        Segments of √steps keep the memory at about 2 √steps frames.
+        """
+        span = min(self.longest, max(self.stretch, math.isqrt(self.longest)))
+        memory, log_z, saved = self.memory(span), 0.0, []
+        segments = [(start, min(start + span, len(lineage))) for start in range(0, len(lineage), span)]
+        for start, stop in segments:
+            saved.append(memory.frames[(start - 1) % len(memory.frames)].copy())
+            log_z, _ = self.advance(memory, unit, seed, start, stop, log_z)
+            if not log_z > -np.inf:
+                return log_z, 0
+        pick = particle = int(memory.parents[-1, 0])
+        for start, stop in reversed(segments):
+            memory.frames[(start - 1) % len(memory.frames)] = saved.pop()
+            if stop < len(lineage):
+                self.advance(memory, unit, seed, start, stop)
+            particle = backtrack(memory, start, stop, particle, lineage)
+        return log_z, pick
+
+    def reports(self, seeds: np.ndarray) -> np.ndarray:
+        """By unit and time: the log estimate for the data so far, and the ESS."""
+        report = np.tile([-np.inf, 0.0], (self.plan.first_step[-1], 1))
+        for unit, own in enumerate(np.split(report, self.plan.first_step[1:-1])):
+            self.advance(self.memory(2), unit, seeds[unit], 0, len(own), report=own)
+        return report[self.system.timeline.kept]
+
+
+class Filter:
+    """Estimates the likelihood of the data that read one part of a model's latent variables."""
+
+    def __init__(self, part: Part, parameters: Parameters) -> None:
+        self.part, self.parameters = part, parameters
+        self.system = build_system(part, parameters)
+        self.name, self.units, self.is_iid = self.system.name, self.system.units, self.system.is_iid
+        self._run: tuple[Settings, Run] | None = None
+
+    def readers(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.system.lowest_reader, self.system.highest_reader
+
+    @cached_property
+    def guided_system(self) -> System | None:
+        """The system that a twist can act on, if its randomness is partly Gaussian."""
+        system = self.system
+        if any(latent.init_weight is not None or latent.step_weight is not None for latent in system.latents):
+            return None
+        if self.is_iid and system.has_other_draws:
+            system = System(system.latents, self.part.terms, self.parameters, by_quantile=True)
+        fits = 0 < system.noises <= MAX_TWISTED_SIZE and system.size <= MAX_TWISTED_SIZE
+        return system if fits and system.rows else None
+
+    def start(self, theta: np.ndarray, settings: Settings) -> Run:
+        """Make ready to run at θ. The result holds until the next call."""
+        if self._run is None or self._run[0] != settings:
+            self._run = settings, self._new_run(settings)
+        run = self._run[1]
+        run.system.env.fill(run.plan.env, theta)
+        if settings.reference is not None:
+            fit, arguments = self._fit
+            fit(run.plan, settings.reference.moments, settings.look_ahead, *arguments, run.twist.coefficients)
+        return run
+
+    def _new_run(self, settings: Settings) -> Run:
+        if settings.reference is None or (system := self.guided_system) is None:
+            return Run(self.system, UNTWISTED, settings.particles)
+        look, steer = look_kernel(system.logged, system.noises), steer_kernel(system.size, system.noises)
+        width = sum(map(math.prod, twisting.layout(system.size, system.noises).values()))
+        coefficients = np.zeros((len(system.plan.moves), width))
+        return Run(system, Twist(look.address, steer.address, coefficients), settings.particles)
+
+    @cached_property
+    def _fit(self) -> tuple[Callable[..., None], tuple[np.ndarray, ...]]:
+        system = self.guided_system
+        assert system is not None
+        system.compile_quiet_moves()
+        points = twisting.stencils(system.size, system.noises)
+        frames = [np.zeros((system.size + system.noises + 1, points[i].shape[1])) for i in (0, 0, 1)]
+        return twisting.fitter(system.size, system.noises), (np.array(system.logged), *points, *frames)
+
+    def estimate(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, with_path: bool = False) -> Factors:
+        return self.start(theta, settings).estimate(seeds, with_path)
+
+    def paths(self, lineage: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """The values of the model's variables along a lineage."""
+        for rv, index in self._path_index.items():
+            yield rv.name, lineage.take(index).astype(rv.dtype, copy=False)
+
+    @cached_property
+    def _path_index(self) -> dict[Any, np.ndarray]:
+        kept, size = self.system.timeline.kept, self.system.size
+        return {rv: kept[c.unit, c.time] * size + c.component for rv, c in self.system.cells.items()}
+
+    def dims(self, rv: Any) -> tuple[str, ...]:
+        """A latent variable's dims, as they are named in a fit."""
+        given = self.parameters.model.named_vars_to_dims.get(rv.name) or [None] * rv.ndim
+        return tuple(dim or f"{rv.name}_dim_{axis}" for axis, dim in enumerate(given))
+
+    @property
+    def axes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The dims that index the units, and the dim of time if there is one."""
+        latent = self.system.latents[0]
+        dims = self.dims(next(iter(latent.cells)))
+        return tuple(dims[a] for a in latent.unit_axes), tuple(dims[a] for a in latent.time_axes)
+
+    def explain(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, unit: int) -> str:
+        run = self.start(theta, settings)
+        system, memory = run.system, run.memory(2)
+        log_z, offset = run.advance(memory, unit, seeds[unit], 0, run.lengths[unit])
+        frame, step = memory.frames[offset % 2, :, : run.particles], run.plan.first_step[unit] + offset
+        time = int(np.searchsorted(system.timeline.kept[unit], step))
+        places = [f"{'group' if self.is_iid else 'series'} {unit}"] * (self.units > 1)
+        places += [f"time {system.timeline.times[unit, time]:g} (position {time})"] * (not self.is_iid)
+        place = ", ".join(places) or "its only group"
+        broken = np.isnan(frame[: system.size]) & (frame[-1] != -np.inf)
+        if broken.any():
+            components = np.flatnonzero(broken.any(axis=1))
+            names = [rv.name for rv, cells in system.cells.items() if np.isin(cells.component, components).any()]
+            return (
+                f"the state {names or self.name} became NaN on the way to {place}. Look in `init` and the "
+                "transition for a negative rate or scale, a negative or fractional count, a "
+                "probability outside [0, 1], an index out of range, or a NaN covariate"
+            )
+        data = []
+        for rows in system.rows:
+            if len(here := rows.flat[(rows.unit == unit) & (rows.time == time)]):
+                shown = rows.term.data
+                values = "" if shown is None else shown.reshape(np.size(rows.term.present), -1)[here[:5]].squeeze()
+                data.append(f"'{rows.term.name}' {values}".strip())
+        if np.isnan(log_z):
+            state = frame[: system.size, np.argmax(~(frame[-1] < np.inf))]
+            return f"the log density of {', '.join(data)} is NaN or +inf at {place}, where {self.name} is {state}"
+        state = frame[: system.size, 0]
+        return (
+            f"none of {run.particles} particles of {self.name} could explain {', '.join(data)} at {place}, "
+            f"where a typical state was {state}. Give those data some chance under every state, "
+            "for instance by a small background rate"
+        )

@@ -1,0 +1,59 @@
+"""Learning the reference path of a twisted filter, and what each kind of filter costs."""
+
+import numpy as np
+
+from pymc_pmmh.estimators.filter import Filter
+from pymc_pmmh.estimators.protocol import Reference, Settings
+from pymc_pmmh.graph.system import System
+
+MAX_ROUNDS = 8
+
+
+def learn_reference(estimator: Filter, theta: np.ndarray) -> Reference | None:
+    """The moments of paths drawn at θ, each round's under the twist that the last round gave.
+
+    The seeds are fixed, so θ alone rebuilds the result. It is None if no path explains the data.
+    """
+    if (system := estimator.guided_system) is None:
+        return None
+    rng = np.random.default_rng(0)
+    shape = len(system.plan.moves), system.size + system.noises
+    # With no spread there is no twist: the first round runs the model's own transition.
+    reference = Reference(theta, np.zeros((*shape, 3)))
+    previous, learnt = -np.inf, None
+    for round_ in range(MAX_ROUNDS):
+        run = estimator.start(theta, Settings(16 if round_ else 64, reference))
+        runs = [run.trace(rng.integers(2**63, size=system.units), shape[1]) for _ in range(16 if round_ else 6)]
+        runs = [factors for factors in runs if np.isfinite(factors.log_z).all()]
+        if len(runs) < 3:
+            break
+        levels = [factors.log_z.sum() for factors in runs]
+        reference = learnt = Reference(theta, _moments(system, np.array([f.lineage for f in runs])))
+        if round_ and (np.mean(levels) < previous + 0.5 or np.var(levels) < 0.01 * system.units + 0.5):
+            break
+        previous = float(np.mean(levels))
+    return learnt
+
+
+def _moments(system: System, lineages: np.ndarray) -> np.ndarray:
+    logged = np.flatnonzero(system.logged)
+    with np.errstate(all="ignore"):
+        lineages[..., logged] = np.log(lineages[..., logged])
+        mean, spread = lineages.mean(axis=0), lineages.std(axis=0, ddof=1)
+        counts = (lineages == np.round(lineages)).all(axis=(0, 1))
+        mean[:, counts] = np.round(mean[:, counts])
+        usable = (spread > 1e-12 * abs(mean)) & np.isfinite(spread) & ~counts
+        return np.stack([mean, np.where(usable, spread, 0), np.where(usable, 1 / spread, 0)], axis=-1)
+
+
+def costs(estimator: Filter, twisted: bool) -> tuple[float, float]:
+    """Rough nanoseconds for a run: a fixed part, and a part for each particle."""
+    system = (twisted and estimator.guided_system) or estimator.system
+    (moves, data), size, noises = system.costs, system.size, system.noises
+    steps, rows = len(system.plan.moves), len(system.plan.terms)
+    fixed, each = 80 * steps + 15 * rows, moves + data + steps * (3 + 2 * noises + 0.4 * size)
+    if twisted:
+        stencil = moves * (1 + 2 * (size + noises)) + data * (2 + size * (size + 1))
+        fixed = 3 * fixed + stencil + steps * (size**2 * (size + noises) + 20 * (size + noises))
+        each += moves + steps * (5 + 0.15 * (size + noises) ** 2)
+    return fixed, each

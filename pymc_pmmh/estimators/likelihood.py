@@ -1,0 +1,145 @@
+"""The whole likelihood: the product of every estimator's factors and the exact terms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_pmmh.estimators.black_box import BlackBox
+from pymc_pmmh.estimators.filter import Filter
+from pymc_pmmh.estimators.guide import learn_reference
+from pymc_pmmh.estimators.protocol import MAX_PARTICLES, Estimator, Factors, Settings
+from pymc_pmmh.graph.structure import Structure
+
+type Tuning = tuple[Settings, ...]
+"""The settings of each estimator."""
+
+
+class Estimate(NamedTuple):
+    """Ẑ at one θ, with what determines it."""
+
+    theta: np.ndarray
+    seeds: np.ndarray
+    """One for each unit of each estimator."""
+    tuning: Tuning
+    exact: float
+    factors: tuple[Factors, ...]
+    log_z: float
+
+    @property
+    def by_unit(self) -> np.ndarray:
+        return np.concatenate([[], *(factors.log_z for factors in self.factors)])
+
+
+def check_count(value: Any, argument: str, limit: int = MAX_PARTICLES) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= limit:
+        raise ValueError(f"`{argument}` must be a whole number from 1 to the limit of {limit:,}, not {value!r}.")
+    return int(value)
+
+
+class Likelihood:
+    def __init__(
+        self, model: pm.Model, latent: Any = None, guide: Any = None,
+        estimator: Callable[..., Any] | None = None,
+    ) -> None:  # fmt: skip
+        self.learns_guide = isinstance(guide, str) and guide == "auto"
+        if not (guide is None or self.learns_guide or isinstance(guide, Mapping)):
+            raise ValueError(f'`guide` must be "auto", None or a dict of latent variables, not {guide!r}.')
+        self.structure = Structure(model, latent, guide if isinstance(guide, Mapping) else {})
+        self.model, self.parameters = model, self.structure.parameters
+        self.filters = [Filter(part, self.parameters) for part in self.structure.parts]
+        self.estimators: list[Estimator] = [*self.filters]
+        if estimator is not None:
+            if self.filters:
+                raise ValueError(
+                    f"`estimator` takes the place of the filter, but the model has {self.filters[0].name} "
+                    "to integrate out. Leave that variable and its data out of the model."
+                )
+            self.estimators = [BlackBox(estimator, self.parameters)]
+        elif latent is None and not self.filters:
+            raise ValueError(
+                "The model has no MarkovProcess. Name the variables to integrate out in `latent`, or "
+                "give an `estimator`. If there is nothing to integrate out, pass `latent=[]`."
+            )
+        ends = np.cumsum([0, *(e.units for e in self.estimators)]).tolist()
+        self.spans = [slice(*pair) for pair in pairwise(ends)]
+        self.units = ends[-1]
+
+    @cached_property
+    def _exact(self) -> Callable[..., Any]:
+        terms = [pt.switch(term.present, term.logp, 0).sum() for term in self.structure.exact_terms]
+        return self.parameters.compile([sum(terms).astype("float64")])
+
+    def plain(self, particles: int) -> Tuning:
+        return (Settings(particles),) * len(self.estimators)
+
+    def guided_at(self, theta: np.ndarray, particles: int) -> Tuning:
+        """Settings with a guide learnt at θ, for each filter that can have one."""
+        learnt = tuple(Settings(particles, learn_reference(f, theta)) for f in self.filters)
+        return learnt or self.plain(particles)
+
+    def new_seeds(self, rng: np.random.Generator) -> np.ndarray:
+        return (rng.bit_generator.random_raw(self.units) >> np.uint64(1)).view(np.int64)
+
+    def estimate(self, theta: np.ndarray, seeds: np.ndarray, tuning: Tuning, with_path: bool = False) -> Estimate:
+        exact = self.exact(theta)
+        factors = tuple(
+            estimator.estimate(theta, seeds[span], settings, with_path)
+            for estimator, span, settings in zip(self.estimators, self.spans, tuning, strict=True)
+        )
+        return Estimate(theta, seeds, tuning, exact, factors, total(exact, factors))
+
+    def exact(self, theta: np.ndarray) -> float:
+        exact = float(self._exact(theta)[0]) if self.structure.exact_terms else 0.0
+        return exact if exact < np.inf else np.nan
+
+    def merge(self, old: Estimate, new: Estimate, theta: np.ndarray, taken: np.ndarray, exact: float) -> Estimate:
+        """An estimate that has the units `taken` from `new`, and the others from `old`."""
+        merged = []
+        for estimator, span, a, b in zip(self.estimators, self.spans, old.factors, new.factors, strict=True):
+            lineage = None
+            if isinstance(estimator, Filter) and a.lineage is not None and b.lineage is not None:
+                steps = np.repeat(taken[span], np.diff(estimator.system.timeline.first_step))
+                lineage = np.where(steps[:, None], b.lineage, a.lineage)
+            merged.append(Factors(*(np.where(taken[span], y, x) for x, y in zip(a[:2], b[:2], strict=True)), lineage))
+        seeds = np.where(taken, new.seeds, old.seeds)
+        return Estimate(theta, seeds, old.tuning, exact, tuple(merged), total(exact, merged))
+
+    def paths(self, estimate: Estimate) -> dict[str, np.ndarray]:
+        """The selected value of each latent variable. A lineage that was not kept is replayed."""
+        paths: dict[str, np.ndarray] = {}
+        for f, span, settings, factors in zip(self.filters, self.spans, estimate.tuning, estimate.factors, strict=False):
+            lineage = factors.lineage
+            if lineage is None:
+                lineage = f.start(estimate.theta, settings).trace(estimate.seeds[span]).lineage
+            paths.update(f.paths(lineage))
+        return paths
+
+    def explain(self, estimate: Estimate) -> str:
+        """Why an estimate is zero or NaN."""
+        failed = np.isnan if np.isnan(estimate.log_z) else np.isneginf
+        cause = f"the log density of {[term.name for term in self.structure.exact_terms]} is {estimate.exact}"
+        for estimator, span, settings, factors in zip(self.estimators, self.spans, estimate.tuning, estimate.factors, strict=True):
+            if len(units := np.flatnonzero(failed(factors.log_z))):
+                cause = estimator.explain(estimate.theta, estimate.seeds[span], settings, int(units[0]))
+        return f"At {self.parameters.describe(estimate.theta)}, {cause}."
+
+    def owners(self) -> np.ndarray:
+        """For each element of θ: the one unit that reads it, `SHARED` or `UNREAD`."""
+        owners = np.full(self.parameters.size, UNREAD)
+        for estimator, span in zip(self.estimators, self.spans, strict=True):
+            first, last = estimator.readers()
+            own = np.where((first == last) & (owners == UNREAD), span.start + first, SHARED)
+            owners = np.where(last >= 0, own, owners)
+        return owners
+
+
+SHARED, UNREAD = -1, -2
+
+
+def total(exact: float, factors: Sequence[Factors]) -> float:
+    return exact + sum(float(f.log_z[0] if len(f.log_z) == 1 else f.log_z.sum()) for f in factors)

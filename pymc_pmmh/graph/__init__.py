@@ -1,0 +1,1 @@
+"""Reading a PyMC model, and turning its parts into kernels over all particles."""

@@ -1,0 +1,149 @@
+"""Scalar expressions: what one particle computes at one step, or for one row of data.
+
+Every value is a float, integers and booleans too, so an invalid count can be NaN. Constants fold as
+expressions are built. One that differs from row to row is a *column*.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from functools import reduce
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+
+class Level(IntEnum):
+    """How often a value changes, and so in which loop it is computed."""
+
+    THETA = 0
+    ROW = 1
+    PARTICLE = 2
+
+
+def _flag(condition: str) -> str:
+    return f"where({condition}, 1.0, 0.0)"
+
+
+# These templates are valid for NumPy arrays, which folds them, and for Numba scalars.
+ARITHMETIC = {
+    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}",
+    "floordiv": "{0} // {1}", "mod": "{0} % {1}", "abs": "abs({0})",
+    "lt": _flag("{0} < {1}"), "le": _flag("{0} <= {1}"), "eq": _flag("{0} == {1}"),
+    "gt": _flag("{0} > {1}"), "ge": _flag("{0} >= {1}"), "neq": _flag("{0} != {1}"),
+    "and": _flag("({0} != 0.0) & ({1} != 0.0)"), "or": _flag("({0} != 0.0) | ({1} != 0.0)"),
+    "isnan": _flag("{0} != {0}"), "isinf": _flag("abs({0}) == np.inf"),
+    "switch": "where({0} != 0.0, {1}, {2})",
+    "maximum": "where(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "sign": "where({0} > 0.0, 1.0, where({0} < 0.0, -1.0, {0}))",
+} | {name: f"np.{name}({{0}})" for name in ("sqrt", "floor", "ceil", "trunc", "rint")}  # fmt: skip
+
+
+class Expr:
+    """An operation on other expressions. Two with the same `key` are the same value."""
+
+    __slots__ = ("args", "key", "level", "op", "value")
+
+    def __init__(
+        self, op: str, args: Sequence["Expr"] = (), value: Any = None, level: Level = Level.THETA
+    ) -> None:
+        self.op, self.args, self.value = op, tuple(args), value
+        self.level: Level = max([level, *(arg.level for arg in args)])
+        detail = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+        parts = [op.encode(), detail, *(arg.key for arg in args)]
+        self.key: bytes = blake2b(b"|".join(parts), digest_size=16).digest()
+
+    @property
+    def known(self) -> bool:
+        return self.op in ("constant", "column")
+
+    def equals(self, number: float) -> bool:
+        return self.op == "constant" and self.value == number
+
+    def __add__(self, other: Any) -> "Expr":
+        return apply("add", self, other)
+
+    def __sub__(self, other: Any) -> "Expr":
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Any) -> "Expr":
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Any) -> "Expr":
+        return apply("div", self, other)
+
+    def __neg__(self) -> "Expr":
+        return apply("neg", self)
+
+
+def constant(value: Any) -> Expr:
+    """A number, or an array with one for each row."""
+    if isinstance(value, Expr):
+        return value
+    array = np.asarray(value, float).ravel()
+    if (array == array[0]).all() or np.isnan(array).all():
+        return Expr("constant", value=float(array[0]))
+    return Expr("column", value=array, level=Level.ROW)
+
+
+def apply(op: str, *operands: Any) -> Expr:
+    args = [constant(operand) for operand in operands]
+    if op in ARITHMETIC and all(arg.known for arg in args):
+        names = {f"x{i}": np.asarray(arg.value) for i, arg in enumerate(args)}
+        with np.errstate(all="ignore"):
+            return constant(eval(ARITHMETIC[op].format(*names), {"np": np, "where": np.where}, names))
+    first, last = args[0], args[-1]
+    if op == "switch" and (first.op == "constant" or args[1].key == last.key):
+        return args[1] if first.op != "constant" or first.value else last
+    if (op in ("add", "sub") and last.equals(0)) or (op in ("mul", "div") and last.equals(1)):
+        return first
+    if (op == "add" and first.equals(0)) or (op == "mul" and first.equals(1)):
+        return last
+    if op == "log" and first.op == "exp":
+        return first.args[0]
+    if op == "power" and last.op == "constant":
+        return _fixed_power(first, last.value)
+    return Expr(op, args)
+
+
+def _fixed_power(base: Expr, exponent: float) -> Expr:
+    if exponent not in (0.5, -0.5, *range(-8, 9)):
+        return Expr("power", [base, constant(exponent)])
+    if exponent < 0:
+        return apply("div", 1, _fixed_power(base, -exponent))
+    return apply("sqrt", base) if exponent == 0.5 else fold("mul", [1, *[base] * int(exponent)])
+
+
+def fold(op: str, operands: Iterable[Any]) -> Expr:
+    return constant(reduce(lambda left, right: apply(op, left, right), operands))
+
+
+def switch(condition: Any, yes: Any, no: Any) -> Expr:
+    return apply("switch", condition, yes, no)
+
+
+def dot(left: Iterable[Expr], right: Iterable[Expr]) -> Expr:
+    """A sum of products that skips the zeros of a sparse matrix."""
+    pairs = zip(left, right, strict=True)
+    return fold("add", [0, *(a * b for a, b in pairs if not (a.equals(0) or b.equals(0)))])
+
+
+def load(array: str, position: Any) -> Expr:
+    """A read from a kernel's argument: an entry of `env` or `row`, a row of `source` or `target`."""
+    level = {"env": Level.THETA, "row": Level.ROW}.get(array, Level.PARTICLE)
+    return Expr(array, [constant(position)], level=level)
+
+
+def ordered(outputs: Iterable[Expr]) -> list[Expr]:
+    """The distinct expressions behind `outputs`, each after its arguments."""
+    done: dict[bytes, Expr] = {}
+    stack = list(outputs)[::-1]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg.key not in done]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            expr = stack.pop()
+            done.setdefault(expr.key, expr)
+    return list(done.values())

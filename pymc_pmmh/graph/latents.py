@@ -1,0 +1,190 @@
+"""Every kind of latent variable as a panel of Markov processes.
+
+Independent effects are a panel whose series have one time each. A PyMC time series with batch axes
+is a panel or one series of vectors. Which axes index the units depends on what the data read, so
+a variable offers each reading in turn.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
+from pytensor.graph.basic import Variable
+
+from pymc_pmmh.process.density import step_density
+from pymc_pmmh.process.op import Dynamics, MarkovProcessRV
+from pymc_pmmh.process.schedule import new_clock
+from pymc_pmmh.process.tracing import detached, is_draw, rebuild, substitute, trace_step
+from pymc_pmmh.process.values import Values
+
+TIME_SERIES = (RandomWalkRV, AutoRegressiveRV, EulerMaruyamaRV)
+
+
+class Cells(NamedTuple):
+    """The unit, time and state component of each element of a model variable."""
+
+    unit: np.ndarray
+    time: np.ndarray
+    component: np.ndarray
+
+
+@dataclass(frozen=True)
+class Latent:
+    cells: dict[Variable, Cells]
+    """For each of the model's variables that the process holds."""
+    dynamics: Dynamics
+    unit_axes: tuple[int, ...]
+    time_axes: tuple[int, ...]
+    whole: Variable | None = None
+    """For independent effects, the draw of all of them, on which other effects may depend."""
+    init_weight: Variable | None = None
+    step_weight: Variable | None = None
+    """The log ratios of the model's density to that of the user's guide."""
+    lags: int = 1
+    """How many past values the state holds, latest first."""
+
+    @property
+    def is_iid(self) -> bool:
+        return self.whole is not None
+
+
+def is_process(rv: Variable) -> bool:
+    return isinstance(rv.owner.op, (MarkovProcessRV, *TIME_SERIES))
+
+
+def _cells(shape: Sequence[int], unit_axes: Sequence[int], time_axes: Sequence[int], start: int = 0) -> Cells:
+    def counting(axes: Sequence[int]) -> np.ndarray:
+        own = [n if axis in axes else 1 for axis, n in enumerate(shape)]
+        return np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape)
+
+    rest = [axis for axis in range(len(shape)) if axis not in (*unit_axes, *time_axes)]
+    return Cells(counting(unit_axes), counting(time_axes), counting(rest) + start)
+
+
+def readings(
+    rvs: Sequence[Variable], stand_ins: Mapping[Variable, Variable], trial: Values, guide: Any
+) -> list[Latent]:
+    """The ways to see one node's variables as a panel, that with the most units first."""
+    rv, shape = rvs[0], trial.shape(stand_ins[rvs[0]])
+    if isinstance(rv.owner.op, MarkovProcessRV):
+        found = [_markov_process(rvs, stand_ins, trial)]
+    else:
+        batch = tuple(range(rv.ndim - rv.owner.op.ndim_supp))
+        options = dict.fromkeys([batch, *((axis,) for axis in batch), *[()] * is_process(rv)])
+        if not is_process(rv):
+            if not batch and math.prod(shape) > 1:
+                raise ValueError(
+                    f"'{rv.name}' cannot be integrated out: its elements are drawn together, so it "
+                    "does not factor into independent groups. Leave it out of `latent`."
+                )
+            return [_effects(rv, stand_ins, shape, axes, guide) for axes in options]
+        found = [_time_series(rv, stand_ins, shape, axes) for axes in options]
+    return found if guide is None else [_guided(latent, guide, stand_ins) for latent in found]
+
+
+def _markov_process(rvs: Sequence[Variable], stand_ins: Mapping[Variable, Variable], trial: Values) -> Latent:
+    node = rvs[0].owner
+    dynamics = node.op.dynamics(rebuild(node.inputs, stand_ins))
+    if len(rvs) < len(dynamics.states):
+        raise ValueError(
+            f"Only some states of '{dynamics.name}' are free variables. They move together, so none "
+            "can be observed or set on its own: observe it with noise, or change the transition."
+        )
+    unit_axes, time_axes = ((0,), (1,)) if dynamics.is_panel else ((), (0,))
+    cells, start = {}, 0
+    for rv, state in zip(node.outputs, dynamics.states, strict=False):
+        cells[rv] = _cells(trial.shape(stand_ins[rv]), unit_axes, time_axes, start)
+        start += math.prod(state.type.shape)
+    return Latent(cells, dynamics, unit_axes, time_axes)
+
+
+def _panel(
+    rv: Variable, batch: tuple[int, ...], axes: tuple[int, ...], length: int
+) -> tuple[Dynamics, Callable[..., Variable]]:
+    """A process that is yet to be filled in, and a function that takes a unit's share of a tensor."""
+    clock, units = new_clock(), math.prod(batch[axis] for axis in axes)
+    others = tuple(n for axis, n in enumerate(batch) if axis not in axes)
+
+    def own(tensor: Any, core: tuple[int, ...] = ()) -> Variable:
+        tensor = pt.moveaxis(pt.broadcast_to(tensor, batch + core), axes, tuple(range(len(axes))))
+        return tensor.reshape((units, *others, *core))[clock.unit]
+
+    times = pt.broadcast_to(pt.arange(length, dtype="float64"), (units, length))
+    return Dynamics(rv.name, None, [], clock, [], [], [False], times, times[:, 0], is_panel=bool(axes)), own
+
+
+def _effects(
+    rv: Variable, stand_ins: Mapping[Variable, Variable], shape: tuple[int, ...], axes: tuple[int, ...], guide: Any
+) -> Latent:
+    prior = whole = detached(rv, stand_ins)
+    batch_ndim = rv.ndim - rv.owner.op.ndim_supp
+    dynamics, own = _panel(rv, shape[:batch_ndim], axes, 1)
+    weight = None
+    if guide is not None:
+        if not (isinstance(guide, Variable) and is_draw(guide)) or guide in stand_ins:
+            raise TypeError(f"The guide for '{rv.name}' must be a `.dist()`, such as `pm.StudentT.dist()`.")
+        if (guide.owner.op.ndim_supp, guide.dtype[0]) != (rv.owner.op.ndim_supp, rv.dtype[0]):
+            raise TypeError(
+                f"The guide for '{rv.name}' must match it in being discrete or continuous, and in "
+                "being univariate or multivariate."
+            )
+        whole = change_dist_size(detached(guide, stand_ins), shape[:batch_ndim])
+        weight = own(pm.logp(prior, stand_ins[rv]) - pm.logp(whole, stand_ins[rv])).sum()
+    init = own(whole, shape[batch_ndim:])
+    dynamics = replace(dynamics, states=[init.type()], init=[init])
+    return Latent({rv: _cells(shape, axes, ())}, dynamics, axes, (), whole, init_weight=weight)
+
+
+def _time_series(
+    rv: Variable, stand_ins: Mapping[Variable, Variable], shape: tuple[int, ...], axes: tuple[int, ...]
+) -> Latent:
+    op, inputs, lags = rv.owner.op, rebuild(rv.owner.inputs, stand_ins), 1
+    time_axis = rv.ndim - op.ndim_supp
+    dynamics, own = _panel(rv, shape[:time_axis], axes, shape[time_axis])
+    if isinstance(op, RandomWalkRV):
+        init, innovation = (own(dist[0], shape[time_axis + 1 :]) for dist in inputs[:2])
+        init = init.astype(rv.dtype)
+        state = init.type()
+        step = state + innovation
+    elif isinstance(op, EulerMaruyamaRV):
+        init = own(inputs[0]).astype(rv.dtype)
+        state = init.type()
+        drift, diffusion = op.sde_fn(state, *map(own, inputs[2:-1]))
+        step = pm.Normal.dist(state + op.dt * drift, np.sqrt(op.dt) * diffusion, shape=state.type.shape)
+    else:
+        lags = op.ar_order
+        rhos, start = own(inputs[0], (lags + op.constant_term,)), own(inputs[2], (lags,))
+        # The starting values wait at the back of the state, and come round to the front in turn.
+        init = pt.stack([start[..., -lag] for lag in range(lags)]).astype(rv.dtype)
+        state = init.type()
+        mean = sum(rhos[..., lag - lags] * state[lag] for lag in range(lags))
+        drawn = pm.Normal.dist(mean + rhos[..., 0] * op.constant_term, own(inputs[1]))
+        latest = pt.switch(dynamics.clock.index < lags, state[-1], drawn)
+        step = pt.concatenate([latest[None], state[:-1]])
+    dynamics = replace(dynamics, states=[state], init=[init], step=[step])
+    return Latent({rv: _cells(shape, axes, (time_axis,))}, dynamics, axes, (time_axis,), lags=lags)
+
+
+def _guided(latent: Latent, guide: Any, stand_ins: Mapping[Variable, Variable]) -> Latent:
+    process, label = latent.dynamics, f"The guide for '{latent.dynamics.name}'"
+    if isinstance(guide, Variable) or not callable(guide):
+        raise TypeError(f"{label} must be a function like its transition.")
+    step = rebuild(trace_step(guide, label, process.keys, process.states, process.clock), stand_ins)
+    for new, state in zip(step, process.states, strict=True):
+        if (new.dtype, new.broadcastable) != (state.dtype, state.broadcastable):
+            raise TypeError(f"{label} must return states of the same type and shape as its transition.")
+    values = [state.type() for state in process.states]
+    densities = [step_density(graphs, values) for graphs in (process.step, step)]
+    if densities[0] is None or densities[1] is None:
+        raise ValueError(
+            f"{label} needs a density for itself and for the transition, and one of them has none. "
+            "In both, each state must be a draw of its own, at most shifted or scaled."
+        )
+    [weight] = substitute([sum(densities[0]) - sum(densities[1])], dict(zip(values, step, strict=True)))
+    return replace(latent, dynamics=replace(process, step=step), step_weight=weight)

@@ -1,0 +1,159 @@
+"""θ as one flat vector: on its natural scale, and as a position in PyMC's unconstrained space."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_pmmh.process.tracing import detached, in_order, rebuild, substitute
+from pymc_pmmh.process.values import Values
+
+MAX_PARAMETERS = 2_000
+
+
+def _spans(shapes: Sequence[tuple[int, ...]]) -> list[slice]:
+    ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
+    return [slice(start, end) for start, end in pairwise(ends)]
+
+
+def _unpack(flat: Variable, variables: Sequence[Variable], shapes: Sequence[Any]) -> dict[Any, Any]:
+    return {
+        variable: (flat[span].reshape(shape) if shape else flat[span.start]).astype(variable.dtype)
+        for variable, span, shape in zip(variables, _spans(shapes), shapes, strict=True)
+    }
+
+
+def _pack(variables: Sequence[Variable]) -> Variable:
+    return pt.concatenate([pt.zeros(0), *(v.ravel().astype("float64") for v in variables)])
+
+
+class Parameters:
+    """The free variables that the sampler proposes.
+
+    A discrete one is the nearest integer to a real position, over which its probability is spread
+    evenly. So one kind of proposal, and one kind of integral, serves all parameters.
+    """
+
+    def __init__(
+        self, model: pm.Model, rvs: Sequence[Variable], potentials: Sequence[Variable],
+        stand_ins: Mapping[Variable, Variable], trial: Values,
+    ) -> None:  # fmt: skip
+        self.model, self.rvs, self.potentials = model, list(rvs), list(potentials)
+        self.inputs = [stand_ins[rv] for rv in rvs]
+        self.shapes = [trial.shape(variable) for variable in self.inputs]
+        self.spans = dict(zip(self.inputs, _spans(self.shapes), strict=True))
+        self.offsets = {variable: span.start for variable, span in self.spans.items()}
+        self.size = sum(map(math.prod, self.shapes))
+        if self.size > MAX_PARAMETERS:
+            raise ValueError(
+                f"The model has {self.size:,} parameters, and the limit is {MAX_PARAMETERS:,}. If "
+                f"'{rvs[int(np.argmax([math.prod(s) for s in self.shapes]))].name}' is a latent "
+                "variable, name it in `latent=` to have it integrated out."
+            )
+        self.stand_ins, self.trial = stand_ins, trial
+        self.value_vars = [model.rvs_to_values[rv] for rv in rvs]
+
+    @cached_property
+    def value_shapes(self) -> list[tuple[int, ...]]:
+        return [self.trial.shape(self.unconstrained(rv)) for rv in self.rvs]
+
+    @cached_property
+    def value_spans(self) -> list[slice]:
+        return _spans(self.value_shapes)
+
+    @cached_property
+    def discrete(self) -> np.ndarray:
+        """Which coordinates of a position stand for integers."""
+        kinds = [not variable.dtype.startswith("float") for variable in self.value_vars]
+        return np.repeat(kinds, [math.prod(shape) for shape in self.value_shapes]).astype(bool)
+
+    def unconstrained(self, rv: Variable, value: Variable | None = None) -> Variable:
+        """What PyMC stores for a free variable, from natural-scale values."""
+        value = self.stand_ins[rv] if value is None else value
+        if (transform := self.model.rvs_to_transforms[rv]) is None:
+            return value
+        return transform.forward(value, *rebuild(rv.owner.inputs, self.stand_ins))
+
+    def compile(self, outputs: Sequence[Variable], extra: Sequence[Variable] = ()) -> Callable[..., Any]:
+        """A function of natural-scale θ, and of any further inputs."""
+        theta = pt.dvector("theta")
+        outputs = substitute(outputs, _unpack(theta, self.inputs, self.shapes))
+        return pm.compile([theta, *extra], outputs, on_unused_input="ignore", trust_input=not extra)
+
+    def _natural(self, position: Variable) -> tuple[dict[Variable, Variable], Variable]:
+        """Each parameter's natural value at a position, and the log Jacobian of that map."""
+        if self.discrete.any():
+            position = pt.switch(self.discrete, pt.round(position), position)
+        values = _unpack(position, self.value_vars, self.value_shapes)
+        natural, log_jacobian = {}, pt.constant(0.0, dtype="float64")
+        for rv in in_order(self.rvs):
+            value, transform = values[self.model.rvs_to_values[rv]], self.model.rvs_to_transforms[rv]
+            if transform is not None:
+                inputs = substitute(rebuild(rv.owner.inputs, self.stand_ins), natural)
+                log_jacobian += transform.log_jac_det(value, *inputs).sum()
+                value = transform.backward(value, *inputs)
+            natural[self.stand_ins[rv]] = value
+        return natural, log_jacobian
+
+    @cached_property
+    def _constrain(self) -> Callable[..., Any]:
+        position = pt.dvector("position")
+        natural, log_jacobian = self._natural(position)
+        terms = [pm.logp(detached(rv, self.stand_ins), self.stand_ins[rv]) for rv in self.rvs]
+        terms += rebuild(self.potentials, self.stand_ins)
+        log_prior = sum((term.sum() for term in terms), log_jacobian)
+        outputs = substitute([_pack([log_prior, log_jacobian, *self.inputs])], natural)
+        return pm.compile([position], outputs[0], on_unused_input="ignore", trust_input=True)
+
+    def constrain(self, position: np.ndarray) -> tuple[float, float, np.ndarray]:
+        """The log prior density of a position, the log Jacobian within it, and θ there."""
+        result = self._constrain(position)
+        return float(result[0]), float(result[1]), result[2:]
+
+    @cached_property
+    def _unconstrain(self) -> Callable[..., Any]:
+        return self.compile([_pack([self.unconstrained(rv) for rv in self.rvs])])
+
+    def unconstrain(self, theta: np.ndarray) -> np.ndarray:
+        return self._unconstrain(theta)[0]
+
+    def to_point(self, theta: np.ndarray) -> dict[str, Any]:
+        """θ as users' functions see it."""
+        layout = zip(self.rvs, self.spans.values(), self.shapes, strict=True)
+        return {rv.name: theta[span].reshape(shape).astype(rv.dtype)[()] for rv, span, shape in layout}
+
+    def from_point(self, point: Mapping[str, Any]) -> np.ndarray:
+        theta = np.empty(self.size)
+        for rv, span, shape in zip(self.rvs, self.spans.values(), self.shapes, strict=True):
+            if rv.name not in point:
+                raise KeyError(
+                    f"The point has no value for '{rv.name}'. It needs one on the natural scale "
+                    f"for each of {[rv.name for rv in self.rvs]}."
+                )
+            value = np.asarray(point[rv.name], float)
+            if value.shape != shape:
+                raise ValueError(f"'{rv.name}' has shape {shape}, but its value has {value.shape}.")
+            if not rv.dtype.startswith("float") and (value != np.round(value)).any():
+                raise ValueError(f"'{rv.name}' is an integer, but its value is {value}.")
+            theta[span] = value.ravel()
+        return theta
+
+    def to_values(self, position: np.ndarray) -> dict[str, np.ndarray]:
+        """A position as PyMC's samplers hold it."""
+        nearest = np.where(self.discrete, np.round(position), position)
+        layout = zip(self.value_vars, self.value_spans, self.value_shapes, strict=True)
+        return {v.name: nearest[span].reshape(shape).astype(v.dtype) for v, span, shape in layout}
+
+    def from_values(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([[], *(np.ravel(values[v.name]) for v in self.value_vars)])
+
+    def describe(self, theta: np.ndarray) -> str:
+        with np.printoptions(precision=4, threshold=8):
+            parts = [f"{name}={np.asarray(value)}" for name, value in self.to_point(theta).items()]
+        return ", ".join(parts) or "no parameters"

@@ -1,0 +1,226 @@
+"""Taking a tensor graph apart: one element of a variable, for many rows at once, as a scalar.
+
+`element(variable, flat)` pushes a flat index down the graph until it meets constants, θ, a draw or
+the latent state. `flat` has an entry for each row, or one for all; -1 marks a row that does not
+need the value. A row is a step of the transition, or an element of an observed variable.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from enum import Flag, auto
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
+
+from pymc_pmmh.graph import callbacks, rules
+from pymc_pmmh.graph.draws import Draw
+from pymc_pmmh.graph.environment import Environment
+from pymc_pmmh.graph.expressions import Expr, Level, apply, constant, load, switch
+
+type Flat = np.ndarray
+type Reader = Callable[[Flat], Expr]
+
+
+class Depends(Flag):
+    NOTHING = 0
+    THETA = auto()
+    CLOCK = auto()
+    PARTICLE = auto()
+    RAGGED = auto()  # Some shape on the way here depends on θ or the clock.
+
+
+class SharedDrawError(Exception):
+    """Two rows that should be independent read the same draw."""
+
+
+class Scalariser:
+    """Scalar expressions for one kernel.
+
+    `readers` give the elements of latent variables, and `clock` the values of t, dt, index and
+    unit in each row. A normal draw reads the next row of the target frame from `noise_row` on. A
+    `quiet` kernel puts a typical value in place of every other draw.
+    """
+
+    def __init__(
+        self, env: Environment, readers: Mapping[Variable, Reader],
+        clock: Mapping[Variable, np.ndarray] | None = None, noise_row: int = 0, quiet: bool = False,
+    ) -> None:  # fmt: skip
+        self.env, self.readers, self.clock = env, readers, clock or {}
+        self.noise_row, self.quiet = noise_row, quiet
+        self.trial = env.parameters.trial
+        self.noises = self.sites = 0
+        self.theta_reads: list[np.ndarray] = []
+        """Positions in θ that were read, with a column for each row or one for all."""
+        self._depends = dict.fromkeys(env.parameters.inputs, Depends.THETA)
+        self._depends |= dict.fromkeys(self.clock, Depends.CLOCK)
+        self._depends |= dict.fromkeys(readers, Depends.PARTICLE)
+        self._elements: dict[tuple[Variable, bytes], Expr] = {}
+        self._memo: dict[Any, Any] = {}
+        self._drawn: dict[Apply, list[tuple[Flat, list[Expr]]]] = defaultdict(list)
+
+    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def shape(self, variable: Variable) -> tuple[int, ...]:
+        return self.trial.shape(variable)
+
+    def ids(self, variable: Variable) -> np.ndarray:
+        """The flat index of each element of a variable."""
+        shape = self.shape(variable)
+        return self.once(shape, lambda: np.arange(math.prod(shape)).reshape(shape))
+
+    def depends(self, variable: Variable) -> Depends:
+        if variable not in self._depends:
+            for node in toposort([variable], blockers=self._depends):
+                found = Depends.NOTHING
+                for argument in node.inputs:
+                    found |= self._depends.get(argument, Depends.NOTHING)
+                if isinstance(node.op, Shape | Shape_i):
+                    found = found if Depends.RAGGED in found and Depends.PARTICLE not in found else Depends.NOTHING
+                elif isinstance(node.op, Draw) or any(isinstance(v.type, RandomType) for v in node.inputs):
+                    found |= Depends.PARTICLE
+                elif any(self._depends.get(v) for v in rules.shape_inputs(node)):
+                    found |= Depends.RAGGED
+                for output in node.outputs:
+                    self._depends.setdefault(output, found)
+        return self._depends.setdefault(variable, Depends.NOTHING)
+
+    def is_shared(self, variable: Variable) -> bool:
+        """Whether all particles have the same value."""
+        return Depends.PARTICLE not in self.depends(variable)
+
+    def element(self, variable: Variable, flat: Flat) -> Expr:
+        flat = flat[:1] if (flat == flat[0]).all() else flat
+        if flat.max() < 0:
+            return constant(0)
+        key = variable, flat.tobytes()
+        if key not in self._elements:
+            self._elements[key] = self._element(variable, flat)
+        return self._elements[key]
+
+    def pick(self, variable: Variable, where: np.ndarray, flat: Flat) -> Expr:
+        """The element of `variable` whose flat index is element `flat` of the array `where`."""
+        return self.element(variable, np.where(flat >= 0, where.flat[flat], -1))
+
+    def core(self, variable: Variable, ndim: int, batch: tuple[int, ...], flat: Flat) -> np.ndarray:
+        """The array over a variable's last `ndim` axes, at one place in its broadcast batch axes."""
+        ids = self.ids(variable)
+        shape = ids.shape[ids.ndim - ndim :]
+        ids, elements = np.broadcast_to(ids, batch + shape), np.empty(shape, object)
+        for index in np.ndindex(shape):
+            elements[index] = self.pick(variable, ids[..., *index], flat)
+        return elements
+
+    def _element(self, variable: Variable, flat: Flat) -> Expr:
+        depends, node = self.depends(variable), variable.owner
+        if variable in self.readers:
+            return self.readers[variable](flat)
+        if variable in self.env.offsets or variable in self.clock or not depends:
+            return self.look_up(variable, flat)
+        if isinstance(node.op, Draw):
+            return self._draw(node, flat)
+        particle = Depends.PARTICLE in depends
+        if particle or (Depends.RAGGED not in depends and rules.is_small(self, node)):
+            expr = rules.scalarise(self, variable, flat)
+            if expr is not None:
+                return expr
+        return self._callback(variable, flat) if particle else self.look_up(variable, flat)
+
+    def look_up(self, variable: Variable, flat: Flat, offset: Expr | None = None) -> Expr:
+        """Read from a variable that is the same for all particles, `offset` places after `flat`."""
+        depends, size = self.depends(variable), self.ids(variable).size
+        needed, flat, rows = flat >= 0, np.where(flat >= 0, flat, flat.max()), 1
+        if Depends.CLOCK in depends:
+            rows = len(next(iter(self.clock.values())))
+            flat = flat + size * np.arange(rows)
+            variable = self.once((variable, "rows"), lambda: self._for_all_rows(variable))
+        if Depends.THETA not in depends:
+            values = np.asarray(self.trial[variable], float).ravel()
+            if offset is None:
+                return constant(values[flat])
+            start = self.once((variable, "constant"), lambda: self.env.add_constant(values))
+        else:
+            start = self.env.add_table(variable, size * rows)
+            if offset is None and variable not in self.env.tables:
+                self.theta_reads.append(np.where(needed, start + flat, -1)[None])
+            else:
+                self.theta_reads.append(self.env.dependencies(variable)[:, None])
+        return load("env", constant(start + flat) + (offset or 0))
+
+    def _for_all_rows(self, variable: Variable) -> Variable:
+        clock = {old: pt.as_tensor(values) for old, values in self.clock.items()}
+        whole = clock[variable] if variable in clock else vectorize_graph(variable, clock)
+        self.trial[whole]  # An index past the end raises here, where NumPy checks it.
+        return whole
+
+    def _draw(self, node: Apply, flat: Flat) -> Expr:
+        """A row that asks for the same element twice gets the same draw."""
+        size = math.prod(node.op.core)
+        batch = np.where(flat >= 0, flat // size, -1)
+        earlier = [(batch == other, values) for other, values in self._drawn[node]]
+        unmatched = ~np.any(np.broadcast_arrays(batch < 0, *(same for same, _ in earlier)), axis=0)
+        if unmatched.any():
+            batch = np.where(unmatched, batch, -1)
+            self._drawn[node].append((batch, self._new_draw(node, batch)))
+            earlier.append((unmatched, self._drawn[node][-1][1]))
+        result = None
+        for same, values in earlier:
+            if (same & (flat >= 0)).any():
+                value = rules.choose(values, flat % size)
+                result = value if result is None else switch(same, value, result)
+        return constant(result)
+
+    def check_rows_draw_apart(self, rows: int) -> None:
+        for requests in self._drawn.values():
+            elements = np.concatenate([np.broadcast_to(batch, rows) for batch, _ in requests])
+            if len(np.unique(elements[elements >= 0])) < (elements >= 0).sum():
+                raise SharedDrawError
+
+    def _new_draw(self, node: Apply, flat: Flat) -> list[Expr]:
+        kind, batch = node.op.kind, node.op.batch
+        if kind == "normal":
+            self.noises += 1
+            return [load("target", self.noise_row + self.noises - 1)]
+        ndims = [0] * len(node.inputs) if isinstance(kind, str) else kind.ndims_params
+        args = [self.core(v, n, batch, flat) for v, n in zip(node.inputs, ndims, strict=True)]
+        if not isinstance(kind, str):
+            function = callbacks.random_variable(kind, [v.dtype for v in node.inputs])
+            return self._call_back(function, args, math.prod(node.op.core))
+        scalars = [arg.item() for arg in args]
+        if self.quiet:
+            mean = math.prod(scalars[1:], start=scalars[0]) if scalars else constant(0.5)
+            return [apply("rint", mean) if kind in ("binomial", "poisson") else mean]
+        self.sites += 1
+        if kind == "uniform":
+            return [Expr(kind, (), self.sites, Level.PARTICLE)]
+        return [Expr("result", [Expr(kind, scalars, (self.sites, 1), Level.PARTICLE)], 0)]
+
+    def _callback(self, variable: Variable, flat: Flat) -> Expr:
+        node = variable.owner
+
+        def whole_output() -> list[Expr]:
+            inputs = [v for v in dict.fromkeys(node.inputs) if not isinstance(v.type, RandomType)]
+            varying = [v for v in inputs if self.depends(v)]
+            args = [self.core(v, len(self.shape(v)), (), np.zeros(1, int)) for v in varying]
+            fixed = {v: self.trial[v] for v in inputs}
+            function = callbacks.any_node(node, variable.index, fixed, varying)
+            return self._call_back(function, args, self.ids(variable).size)
+
+        return rules.choose(self.once(variable, whole_output), flat)
+
+    def _call_back(self, function: callbacks.Batched, args: list[np.ndarray], size: int) -> list[Expr]:
+        callback = callbacks.Callback(function, [arg.shape for arg in args], size)
+        self.env.callbacks.append(callback)
+        self.sites += 1
+        operands = [self.env.add_address(callback.address), *(e for arg in args for e in arg.flat)]
+        block = Expr("callback", operands, (self.sites, size), Level.PARTICLE)
+        return [Expr("result", [block], position) for position in range(size)]

@@ -1,0 +1,188 @@
+"""The kernels and the plan that filter one part of a model."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pymc_pmmh.graph.codegen import Kernel
+from pymc_pmmh.graph.environment import Environment
+from pymc_pmmh.graph.expressions import Expr, apply, load, switch
+from pymc_pmmh.graph.latents import Cells, Latent
+from pymc_pmmh.graph.moves import Move, Timeline, init_move, step_move, timeline
+from pymc_pmmh.graph.observations import Term
+from pymc_pmmh.graph.parameters import Parameters
+from pymc_pmmh.graph.rewrites import prepare
+from pymc_pmmh.graph.scalariser import Scalariser, SharedDrawError
+from pymc_pmmh.graph.structure import Part
+from pymc_pmmh.kernels.filter import MOVE, NOISES, QUIET_MOVE, QUIET_ROW, ROW, Plan
+
+
+class UnitsMixedError(ValueError):
+    """A row of data reads two units, so these are not independent."""
+
+
+class Rows(NamedTuple):
+    """A term's rows of data: their flat indices, and the unit and time that each belongs to."""
+
+    term: Term
+    flat: np.ndarray
+    unit: np.ndarray
+    time: np.ndarray
+
+
+def build_system(part: Part, parameters: Parameters, by_quantile: bool = False) -> "System":
+    """The system for the first reading of the latent variables under which units are independent."""
+    error = None
+    for latents in product(*part.readings):
+        try:
+            return System(latents, part.terms, parameters, by_quantile)
+        except UnitsMixedError as mixed:
+            error = error or mixed
+    raise ValueError(str(error))
+
+
+class System:
+    """Latent variables that are filtered together, with their data, as a `Plan`."""
+
+    def __init__(
+        self, latents: Sequence[Latent], terms: Sequence[Term], parameters: Parameters,
+        by_quantile: bool = False, first_index: int = 0,
+    ) -> None:  # fmt: skip
+        self.latents, self.env = list(latents), Environment(parameters)
+        self.name = " and ".join(f"'{latent.dynamics.name}'" for latent in latents)
+        self.is_iid = latents[0].is_iid
+        trial = parameters.trial
+        if len({trial.shape(latent.dynamics.times) for latent in latents}) > 1:
+            raise UnitsMixedError(
+                f"{self.name} are read together by {[term.name for term in terms]}, but do not have "
+                "the same groups and times. Crossed or nested effects do not factor: keep one in "
+                "`latent`, and leave the others as parameters."
+            )
+        self.offsets, self.size, self.cells = [], 0, dict[Variable, Cells]()
+        for latent in latents:
+            self.offsets.append(self.size)
+            for rv, cells in latent.cells.items():
+                self.cells[rv] = cells._replace(component=cells.component + self.size)
+            self.size += sum(math.prod(state.type.shape) for state in latent.dynamics.states)
+        self.timeline: Timeline = timeline(latents, trial, first_index)
+        self.units = len(self.timeline.kept)
+        self.lowest_reader, self.highest_reader = np.full((2, parameters.size), [[self.units], [-1]])
+        """For each element of θ, the first and the last unit that reads it."""
+
+        scored = [self._read_term(term) for term in terms]
+        self.rows = [rows for rows, _ in scored]
+        try:
+            make = [partial(init_move, latents, self.env, self.size, self.units, by_quantile)]
+            if len(self.timeline.unit):
+                make.append(partial(step_move, latents, self.env, self.size, self.timeline))
+            moves = [function(quiet=False) for function in make]
+        except SharedDrawError as error:
+            raise UnitsMixedError(
+                f"{self.name} do not factor into independent groups: two groups share a draw."
+            ) from error
+        quiet = [f(quiet=True) if move.sites else move for f, move in zip(make, moves, strict=True)]
+        self.noises = max(move.noises for move in moves)
+        self.logged = moves[-1].logged
+        self.has_other_draws = any(move.sites for move in moves)
+        self._moves = moves
+        for move, units in zip(moves, (np.arange(self.units), self.timeline.unit), strict=False):
+            self._note_readers(move.theta_reads, units)
+        self._kernels = [self._move_kernel(move) for move in moves]
+        self._quiet_kernels = [self._move_kernel(move) for move in quiet]
+        self._term_kernels = [
+            self.env.kernel(self._weighted(logp), f"'{rows.term.name}'") for rows, logp in scored
+        ]
+
+    def _weighted(self, log_density: Expr) -> dict[int, Expr]:
+        """Add to the log weight, unless that is already zero: such a particle may hold anything."""
+        row = self.size + self.noises
+        before = load("target", row)
+        return {row: switch(apply("eq", before, -np.inf), -np.inf, before + log_density)}
+
+    def _move_kernel(self, move: Move) -> Kernel:
+        weight = {} if move.log_weight.equals(0) else self._weighted(move.log_weight)
+        return self.env.kernel(dict(enumerate(move.state)) | weight, self.name)
+
+    def _note_readers(self, theta_reads: Sequence[np.ndarray], units: np.ndarray) -> None:
+        for read in theta_reads:
+            readers = units if read.shape[1] > 1 else np.array([units.min(), units.max()])
+            read, readers = np.broadcast_arrays(read, readers)
+            np.minimum.at(self.lowest_reader, read[read >= 0], readers[read >= 0])
+            np.maximum.at(self.highest_reader, read[read >= 0], readers[read >= 0])
+
+    def _read_term(self, term: Term) -> tuple[Rows, Expr]:
+        """Find where each row belongs, and its log density as a function of the state there."""
+        parameters = self.env.parameters
+        shape = parameters.trial.shape(term.logp)
+        flat = np.flatnonzero(np.broadcast_to(term.present, shape))
+        unit, time = np.full((2, len(flat)), -1)
+
+        def read(cells: Cells, index: np.ndarray) -> Expr:
+            needed = np.broadcast_to(index >= 0, flat.shape)
+            for found, own in ((time, cells.time), (unit, cells.unit)):
+                here = np.broadcast_to(own.flat[index], flat.shape)
+                if (needed & (found >= 0) & (found != here)).any():
+                    raise self._mixed(term.name, found is time)
+                found[needed] = here[needed]
+            return load("source", cells.component.flat[np.where(index >= 0, index, index.max())])
+
+        readers = {parameters.stand_ins[rv]: partial(read, cells) for rv, cells in self.cells.items()}
+        scalariser = Scalariser(self.env, readers)
+        logp = scalariser.element(prepare([term.logp], invalid=-np.inf)[0], flat)
+        if scalariser.noises or scalariser.sites > len(self.env.callbacks):
+            raise ValueError(f"The density of '{term.name}' depends on a draw that the model does not name.")
+        rows = Rows(term, flat, np.maximum(unit, 0), np.maximum(time, 0))
+        if np.isnan(self.timeline.times[rows.unit, rows.time]).any():
+            raise ValueError(f"'{term.name}' has data where the `times` of {self.name} are NaN.")
+        self._note_readers(scalariser.theta_reads, rows.unit)
+        return rows, logp
+
+    def _mixed(self, name: str, times: bool) -> ValueError:
+        if times:
+            return ValueError(
+                f"An element of '{name}' depends on {self.name} at more than one time, and the "
+                "filter needs each to depend on one. Put the lag, or the running sum, in the state."
+            )
+        return UnitsMixedError(
+            f"An element of '{name}' depends on more than one group or series of {self.name}, so the "
+            "likelihood does not factor. Of crossed effects, keep one in `latent` and leave the "
+            "others as parameters; series that interact belong in one vector state."
+        )
+
+    @cached_property
+    def plan(self) -> Plan:
+        first_step = self.timeline.first_step
+        moves = np.zeros((first_step[-1], 5), np.int64)
+        for steps, kernel, move in zip(self._steps, self._kernels, self._moves, strict=False):
+            moves[steps, MOVE], moves[steps, NOISES] = kernel.address, move.noises
+            moves[steps, ROW] = kernel.row_addresses(np.arange(len(steps)))
+        calls = [np.empty((0, 3), np.int64)]
+        for rows, kernel in zip(self.rows, self._term_kernels, strict=True):
+            step, addresses = self.timeline.kept[rows.unit, rows.time], kernel.row_addresses(np.arange(len(rows.flat)))
+            calls.append(np.column_stack([step, np.full(len(step), kernel.address), addresses]))
+        terms = np.concatenate(calls)
+        terms = terms[np.argsort(terms[:, 0], kind="stable")]
+        first_term = np.searchsorted(terms[:, 0], np.arange(len(moves) + 1))
+        return Plan(self.env.new_array(), first_step, moves, first_term, terms[:, 1:].copy(), self.size)
+
+    @property
+    def _steps(self) -> list[np.ndarray]:
+        """The steps that start a unit, and the others."""
+        first_step = self.timeline.first_step
+        return [first_step[:-1], np.delete(np.arange(first_step[-1]), first_step[:-1])]
+
+    def compile_quiet_moves(self) -> None:
+        for steps, kernel in zip(self._steps, self._quiet_kernels, strict=False):
+            self.plan.moves[steps, QUIET_MOVE] = kernel.address
+            self.plan.moves[steps, QUIET_ROW] = kernel.row_addresses(np.arange(len(steps)))
+
+    @cached_property
+    def costs(self) -> tuple[float, float]:
+        """Rough nanoseconds for one particle, over all units: of its moves, and of its data."""
+        moves = sum(len(s) * k.cost for s, k in zip(self._steps, self._kernels, strict=False))
+        return moves, sum(len(r.flat) * k.cost for r, k in zip(self.rows, self._term_kernels, strict=True))

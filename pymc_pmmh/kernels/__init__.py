@@ -1,0 +1,1 @@
+"""Numerical atoms and the filter loop. Nothing here knows of PyMC or PyTensor."""

@@ -1,0 +1,142 @@
+"""Numba settings, and the few machine operations that Numba does not offer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# Only fused multiply-adds are allowed: reassociation would undo the rounding tricks in `exp`.
+# No kernel allocates, so reference counts, which cost more than a step of 8 particles, are off.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+_INNER = OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+
+entry: Callable[..., Any] = njit(cache=True, nogil=True, no_cfunc_wrapper=True, **OPTIONS)
+"""For functions that Python calls."""
+routine: Callable[..., Any] = njit(cache=True, **_INNER)
+"""For functions that only compiled code calls."""
+inline: Callable[..., Any] = njit(cache=True, forceinline=True, **_INNER)
+"""For functions inside loops over particles, where a call would stop vectorisation."""
+reduction: Callable[..., Any] = njit(cache=True, **_INNER | {"fastmath": {"contract", "reassoc"}})
+"""For sums, which vectorise only if their terms may be reordered."""
+
+LANES = 128
+"""Particles that a kernel holds on its stack at a time."""
+VECTOR = 4
+"""Arrays of particles are padded to a multiple of this."""
+
+_FLOATS = types.CPointer(types.float64)
+KERNEL = types.void(_FLOATS, _FLOATS, _FLOATS, _FLOATS, types.int64, types.int64)
+"""`kernel(env, row, source, target, width, key)`, the form of all code made from a model."""
+
+
+@intrinsic
+def call(_: Any, address: Any, env: Any, row: Any, source: Any, target: Any, key: Any) -> Any:
+    """Run the kernel at `address` on the row at address `row` and two arrays of particles."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        env, source, target = (
+            context.make_array(signature.args[i])(context, builder, args[i]) for i in (1, 3, 4)
+        )
+        floats, integer = env.data.type, args[0].type
+        kind = ir.FunctionType(ir.VoidType(), [floats] * 4 + [integer] * 2)
+        width = cgutils.unpack_tuple(builder, target.shape)[-1]
+        row = builder.inttoptr(args[2], floats)
+        kernel = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(kernel, [env.data, row, source.data, target.data, width, args[5]])
+
+    return types.void(types.int64, env, types.int64, source, target, types.int64), emit
+
+
+@intrinsic
+def call_c(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at `address`, which returns a double, on a tuple of arguments."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.DoubleType(), [value.type for value in values])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.float64(types.int64, arguments), emit
+
+
+@intrinsic(prefer_literal=True)
+def stack(_: Any, size: Any) -> Any:
+    """A pointer to `size` floats on the stack, which LLVM knows that no argument overlaps."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.DoubleType(), size=size.literal_value)
+        memory.align = 64
+        return memory
+
+    return _FLOATS(size), emit
+
+
+@intrinsic
+def shift(_: Any, pointer: Any, offset: Any) -> Any:
+    """Pointer arithmetic."""
+    return pointer(pointer, types.int64), lambda _c, builder, _s, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def to_bits(_: Any, value: Any) -> Any:
+    """The bits of a float, as a signed integer."""
+    return types.int64(types.float64), lambda _c, ll, _s, args: ll.bitcast(args[0], ir.IntType(64))
+
+
+@intrinsic
+def from_bits(_: Any, value: Any) -> Any:
+    """The float that has these bits."""
+    return types.float64(types.int64), lambda _c, ll, _s, args: ll.bitcast(args[0], ir.DoubleType())
+
+
+@intrinsic
+def high_bits(_: Any, value: Any, places: Any) -> Any:
+    """A right shift that fills with zeros."""
+    return types.int64(types.int64, types.int64), lambda _c, builder, _s, args: builder.lshr(*args)
+
+
+@intrinsic
+def times(_: Any, left: Any, right: Any) -> Any:
+    """Multiplication modulo 2**64. Numba's own leaves signed overflow undefined."""
+    return types.int64(types.int64, types.int64), lambda _c, builder, _s, args: builder.mul(*args)
+
+
+@intrinsic
+def plus(_: Any, left: Any, right: Any) -> Any:
+    """Addition modulo 2**64."""
+    return types.int64(types.int64, types.int64), lambda _c, builder, _s, args: builder.add(*args)
+
+
+@intrinsic
+def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    """A choice between two floats that is never a branch."""
+    signature = types.float64(types.boolean, types.float64, types.float64)
+    return signature, lambda _c, builder, _s, args: builder.select(*args)
+
+
+@intrinsic
+def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
+    """Sum `coefficients[k] * x**k` by Estrin's scheme, whose dependency chain is short."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        power, terms, fused = args[0], cgutils.unpack_tuple(builder, args[1]), ["contract"]
+        while len(terms) > 1:
+            pairs = [
+                builder.fadd(low, builder.fmul(high, power, flags=fused), flags=fused)
+                for low, high in zip(terms[::2], terms[1::2], strict=False)
+            ]
+            terms, power = pairs + terms[2 * len(pairs) :], builder.fmul(power, power)
+        return terms[0]
+
+    return types.float64(types.float64, coefficients), emit
+
+
+@inline
+def store(values: Any, out: Any, count: int) -> None:
+    for i in range(count):
+        out[i] = values[i]

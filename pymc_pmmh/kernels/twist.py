@@ -1,0 +1,208 @@
+"""Fitting a twisted filter at one θ: one pass backwards in time around a reference path.
+
+A step turns the previous state and standard normal noise e into a state. Near the reference, and
+in units of its spread, that state is u = m + B e, where m depends on the previous state. The
+density of the data from there on is taken as exp(p'u - u'Pu / 2). Then the best noise is Gaussian
+with precision LL' = I + B'PB and mean L'⁻¹ (v - V m), and a particle's outlook is
+exp(q'm - m'Qm / 2). P is kept positive semidefinite, so the outlook cannot run away.
+
+Slopes and curvatures come from the model's own kernels, run on a stencil of points in place of
+particles. A poor fit costs variance, never bias: the weights undo whatever the twist does.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import carray
+
+from pymc_pmmh.kernels.elementary import exp, log
+from pymc_pmmh.kernels.filter import QUIET_MOVE, QUIET_ROW, Plan, fill, weigh
+from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack
+
+REACH = math.sqrt(3)
+"""Three points this many spreads apart give the least-squares parabola under a Gaussian."""
+
+
+def layout(size: int, noises: int) -> dict[str, tuple[int, ...]]:
+    """The shapes of the coefficients of one step, in the order in which they are stored."""
+    return {
+        "noise": (noises,),  # The reference noise, at which the transition is first run.
+        "scale": (size,),  # m = scale * that state - offset
+        "offset": (size,),
+        "q": (size,),
+        "Q": (size, size),
+        "v": (noises,),
+        "V": (noises, size),
+        "L": (noises, noises),  # With reciprocals on the diagonal.
+        "defence": (2,),  # The share of noise left to the model; the rest, times det L.
+    }
+
+
+def stencils(size: int, noises: int) -> tuple[np.ndarray, np.ndarray]:
+    """The points at which the transition, and the density of the data, are evaluated."""
+
+    def around_zero(directions: np.ndarray) -> np.ndarray:
+        points = np.zeros((directions.shape[1], -(-(1 + 2 * len(directions)) // VECTOR) * VECTOR))
+        points[:, 1 : 1 + 2 * len(directions) : 2] = REACH * directions.T
+        points[:, 2 : 2 + 2 * len(directions) : 2] = -REACH * directions.T
+        return points
+
+    axes = np.eye(size)
+    pairs = [axes[i] + axes[j] for i in range(size) for j in range(i)]
+    return around_zero(np.eye(size + noises)), around_zero(np.vstack([axes, *pairs]))
+
+
+@inline
+def _place(out: np.ndarray, points: np.ndarray, reference: np.ndarray, logged: bool) -> None:
+    for i in range(out.size):
+        out[i] = reference[0] + reference[1] * points[i]
+    if logged:
+        for i in range(out.size):
+            out[i] = exp(out[i])
+
+
+@inline
+def _add_data(values: np.ndarray, p: np.ndarray, P: np.ndarray, H: np.ndarray, size: int) -> None:
+    """Add the slope, and the concave part of the curvature, of log densities on the stencil."""
+    total = 0.0
+    for point in range(1 + size * (size + 1)):
+        total += values[point]
+    if not math.isfinite(total):
+        return
+    point = 1 + 2 * size
+    for i in range(size):
+        p[i] += (values[1 + 2 * i] - values[2 + 2 * i]) * (0.5 / REACH)
+        H[i, i] = (2 * values[0] - values[1 + 2 * i] - values[2 + 2 * i]) * (1 / REACH**2)
+        for j in range(i):
+            both = (2 * values[0] - values[point] - values[point + 1]) * (1 / REACH**2)
+            H[i, j] = 0.5 * (both - H[i, i] - H[j, j])
+            point += 2
+    for j in range(size):  # A Cholesky factorisation that drops what would make H indefinite.
+        if H[j, j] > 1e-10:
+            for i in range(j + 1, size):
+                bound = math.sqrt(max(H[i, i], 0.0) * H[j, j])
+                H[i, j] = min(max(H[i, j], -bound), bound)
+            P[j, j] += H[j, j]
+            for i in range(j + 1, size):
+                P[i, j] = P[j, i] = P[i, j] + H[i, j]
+                for m in range(j + 1, i + 1):
+                    product = H[i, j] * H[m, j] / H[j, j]
+                    P[i, m] = P[m, i] = P[i, m] + product
+                    H[i, m] -= product
+
+
+@inline
+def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            total = 0.0
+            for m in range(right.shape[0]):
+                total += left[i, m] * right[m, j]
+            out[i, j] = total
+
+
+@cache
+def fitter(d: int, k: int) -> Any:
+    """The fit for a state of size d and k noises. Fixed sizes let LLVM unroll the algebra."""
+    ends = np.cumsum([math.prod(shape) for shape in layout(d, k).values()]).tolist()
+    at_scale, at_offset, at_q, at_Q, at_v, at_V, at_L, at_defence, _ = ends
+    dd, dk = d * d, d * k
+
+    @entry
+    def fit(
+        plan: Plan, reference: np.ndarray, look_ahead: bool, logged: np.ndarray,
+        move_points: np.ndarray, data_points: np.ndarray, before: np.ndarray, after: np.ndarray,
+        probe: np.ndarray, coefficients: np.ndarray,
+    ) -> None:  # fmt: skip
+        p, m = carray(stack(d), d), carray(stack(d), d)
+        P, A, work = carray(stack(dd), (d, d)), carray(stack(dd), (d, d)), carray(stack(dd), (d, d))
+        B, PB = carray(stack(dk), (d, k)), carray(stack(dk), (d, k))
+        for unit in range(plan.first_step.size - 1):
+            first, last = plan.first_step[unit], plan.first_step[unit + 1]
+            defence = 1.0 / (last - first + 9)  # Bounds the weights, at a cost that T cannot raise.
+            for step in range(last - 1, first - 1, -1):
+                here, out = reference[step], coefficients[step]
+                has_data = plan.first_term[step + 1] > plan.first_term[step]
+                if step == last - 1 or (has_data and not look_ahead):
+                    for i in range(d):
+                        p[i] = 0.0
+                        fill(P[i], 0.0)
+                if has_data:
+                    for i in range(d):
+                        _place(probe[i], data_points[i], here[i], logged[i])
+                    fill(probe[-1], 0.0)
+                    weigh(plan, step, probe)
+                    _add_data(probe[-1], p, P, work, d)
+
+                for i in range(d):
+                    _place(before[i], move_points[i], reference[max(step - 1, first), i], logged[i])
+                for j in range(k):
+                    _place(after[d + j], move_points[d + j], here[d + j], False)
+                    out[j] = here[d + j, 0]
+                call(plan.moves[step, QUIET_MOVE], plan.env, plan.moves[step, QUIET_ROW], before, after, 0)
+                for i in range(d):
+                    moved = after[i]
+                    if logged[i]:
+                        for point in range(moved.size):
+                            moved[point] = log(moved[point])
+                    scale, offset = here[i, 2], here[i, 0] * here[i, 2]
+                    for j in range(d + k):
+                        slope = (moved[1 + 2 * j] - moved[2 + 2 * j]) * scale * (0.5 / REACH)
+                        slope = slope if math.isfinite(slope) else 0.0
+                        if j < d:
+                            A[i, j] = slope
+                        else:
+                            B[i, j - d] = slope = slope * here[j, 2]
+                            offset += slope * here[j, 0]
+                    out[at_scale + i], out[at_offset + i] = scale, offset
+                    m[i] = moved[0] * scale - offset if math.isfinite(moved[0]) else 0.0
+
+                _multiply(P, B, PB)
+                determinant = 1.0
+                for j in range(k):  # Row j of L, then of v = L⁻¹B'p and of V = L⁻¹B'P.
+                    L = at_L + j * k
+                    for c in range(j + 1):
+                        total = 1.0 if c == j else 0.0
+                        for i in range(d):
+                            total += B[i, j] * PB[i, c]
+                        for b in range(c):
+                            total -= out[L + b] * out[at_L + c * k + b]
+                        if c < j:
+                            out[L + c] = total * out[at_L + c * k + c]
+                        else:
+                            root = math.sqrt(max(total, 1.0))
+                            out[L + j], determinant = 1.0 / root, determinant * root
+                    total = 0.0
+                    for i in range(d):
+                        total += B[i, j] * p[i]
+                        entry_of_V = PB[i, j]
+                        for c in range(j):
+                            entry_of_V -= out[L + c] * out[at_V + c * d + i]
+                        out[at_V + j * d + i] = entry_of_V * out[L + j]
+                    for c in range(j):
+                        total -= out[L + c] * out[at_v + c]
+                    out[at_v + j] = total * out[L + j]
+                    for i in range(d):  # Integrating this noise out turns p and P into q and Q.
+                        for c in range(d):
+                            P[i, c] -= out[at_V + j * d + i] * out[at_V + j * d + c]
+                out[at_defence], out[at_defence + 1] = defence, (1.0 - defence) * determinant
+
+                for i in range(d):
+                    for j in range(k):
+                        p[i] -= out[at_V + j * d + i] * out[at_v + j]
+                    out[at_q + i] = p[i]
+                    for c in range(d):
+                        out[at_Q + i * d + c] = P[i, c]
+                        p[i] -= P[i, c] * m[c]
+                _multiply(P, A, work)
+                _multiply(A.T, work, P)
+                for i in range(d):
+                    m[i] = p[i]
+                for i in range(d):
+                    p[i] = 0.0
+                    for c in range(d):
+                        p[i] += A[c, i] * m[c]
+
+    return fit

@@ -1,0 +1,1 @@
+"""`MarkovProcess` as a PyMC distribution."""

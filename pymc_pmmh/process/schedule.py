@@ -1,0 +1,105 @@
+"""When a process moves: its times, checked, and the substeps between them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+MAX_STEPS = 10**7
+
+
+class Clock(NamedTuple):
+    """What a transition may ask for by name: one step's values, or those of all steps."""
+
+    t: Any
+    dt: Any
+    index: Any  # type: ignore[assignment]
+    unit: Any
+
+
+def new_clock() -> Clock:
+    return Clock(pt.dscalar("t"), pt.dscalar("dt"), pt.lscalar("index"), pt.lscalar("unit"))
+
+
+class Schedule(NamedTuple):
+    clock: Clock
+    """An entry for each call of the transition, unit after unit."""
+    opens_gap: Any
+    """Whether each call is the first since a kept time."""
+    counts: Any
+    """The calls in the gap that ends at each (unit, time)."""
+
+
+def as_times(values: Any, name: str, argument: str) -> np.ndarray:
+    """Floats from a list, column or masked array. Missing values become NaN."""
+    if isinstance(values, list | tuple) and values and np.ndim(values[0]):
+        rows = [as_times(row, name, argument) for row in values]
+        width = max(map(len, rows))
+        return np.array([np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in rows])
+    array = np.asanyarray(values)
+    if array.dtype == np.float32:  # Read 0.1 as 0.1, or rounding would add a substep.
+        array = array.astype(str)
+    try:
+        if array.dtype.kind not in "mM":
+            return np.ma.filled(array.astype(float), np.nan)
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(
+        f"`{argument}` of '{name}' must be numbers with none missing, not dates, durations or text. "
+        "Convert dates to a unit, as in `(dates - dates[0]) / pd.Timedelta('1D')`; the dates "
+        "themselves can stay as the coordinate."
+    )
+
+
+def count_substeps(times: Any, t0: Any, max_dt: float | None, xp: Any) -> Any:
+    """The calls in the gap before each (unit, time), as floats. `xp` is NumPy or PyTensor."""
+    gaps = times - xp.concatenate([t0[:, None], times[:, :-1]], axis=1)
+    if max_dt is None:
+        return xp.where(gaps > 0, 1.0, 0.0)
+    rounding = 1e-8 * gaps + 1e-15 * abs(times)
+    return xp.where(gaps > 0, xp.maximum(xp.ceil((gaps - rounding) / max_dt), 1.0), 0.0)
+
+
+def check_times(name: str, times: np.ndarray, t0: np.ndarray, max_dt: float | None) -> None:
+    """Refuse times, with a row for each unit, that define no schedule or too long a one."""
+    if not times.size:
+        raise ValueError(f"'{name}' has no times: it needs at least one.")
+    missing = ~np.isfinite(times)
+    is_padding = np.isnan(times) & np.logical_and.accumulate(missing[:, ::-1], axis=1)[:, ::-1]
+    if (missing & ~is_padding).any() or missing[:, 0].any() or missing[:, -1].all():
+        raise ValueError(
+            f"`times` of '{name}' holds NaN or infinity at position {np.argwhere(missing)[0, 1]}. "
+            "Drop those rows. Only a panel's shorter series may end in NaN."
+        )
+    if len(wrong := np.argwhere(np.diff(times) <= 0)):
+        unit, position = wrong[0]
+        raise ValueError(
+            f"`times` of '{name}' must be strictly increasing, but {times[unit, position]:g} is "
+            f"followed by {times[unit, position + 1]:g}. Sort them and drop repeats: with `times, "
+            "row_time = np.unique(times, return_inverse=True)`, observe `x[row_time]`."
+        )
+    if not (np.isfinite(t0) & (t0 <= times[:, 0])).all():
+        raise ValueError(
+            f"`t0` of '{name}' must be a number no later than the first time, {times[:, 0].min():g}."
+        )
+    if (steps := count_substeps(times, t0, max_dt, np).sum()) > MAX_STEPS:
+        raise ValueError(
+            f"'{name}' would take {steps:.3g} steps or substeps, and the limit is {MAX_STEPS:,}. "
+            "Raise `max_dt`, and check that it is in the unit of `times`."
+        )
+
+
+def schedule(times: TensorVariable, t0: TensorVariable, max_dt: float | None) -> Schedule:
+    """Cut each gap into equal substeps. `times` has a row, and `t0` an entry, for each unit."""
+    counts = count_substeps(times, t0, max_dt, pt).astype("int64")
+    starts = pt.concatenate([t0[:, None], times[:, :-1]], axis=1).ravel()
+    flat = counts.ravel()
+    ends = flat.cumsum()
+    step = pt.arange(flat.sum())
+    gap = pt.searchsorted(ends, step, side="right")
+    substep = step - (ends - flat)[gap]
+    dt = (times.ravel() - starts)[gap] / flat[gap]
+    length = times.shape[1]
+    clock = Clock(starts[gap] + substep * dt, dt, gap % length, gap // length)
+    return Schedule(clock, pt.eq(substep, 0), counts)

@@ -1,0 +1,157 @@
+"""Turning the user's `init`, `transition` and guide functions into graphs for one particle."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable, support_point
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_pmmh.process.schedule import Clock
+
+type Keys = tuple[str, ...] | None
+"""The names of the states, if they have names."""
+
+
+class States(SimpleNamespace):
+    """Named states, read as `x.S` or `x["S"]`."""
+
+    __hash__ = object.__hash__  # To be a key of `guide`.
+
+    def __getitem__(self, key: str) -> TensorVariable:
+        return getattr(self, key)
+
+
+def is_draw(variable: Variable) -> bool:
+    return (
+        isinstance(variable, TensorVariable)
+        and variable.owner is not None
+        and isinstance(variable.owner.op, RandomVariable | SymbolicRandomVariable)
+    )
+
+
+def draws_in(outputs: Iterable[Variable], blockers: Iterable[Variable] = ()) -> list[Variable]:
+    blockers = set(blockers)
+    return [v for v in ancestors(outputs, blockers) if is_draw(v) and v not in blockers]
+
+
+def without_draws(outputs: Sequence[Variable]) -> list[Variable]:
+    """The same graphs, with a typical value for each draw."""
+    outputs = list(outputs)
+    while draws := draws_in(outputs):
+        draw = draws[0]
+        try:
+            typical = support_point(draw)
+        except NotImplementedError:
+            typical = pt.zeros(tuple(draw.shape.eval(mode="FAST_COMPILE")), draw.dtype)
+        outputs = substitute(outputs, {draw: typical})
+    return outputs
+
+
+def rebuild(
+    outputs: Sequence[Variable],
+    values: Mapping[Variable, Variable],
+    rule: Callable[[Apply], Sequence[Variable] | None] = lambda node: None,
+) -> list[Variable]:
+    """Copy graphs with some variables replaced, and with each node as `rule` would have it.
+
+    What does not change is not copied, so model variables keep their identity.
+    """
+    new = dict(values)
+    for old in toposort(outputs, blockers=values):
+        inputs = [new.get(variable, variable) for variable in old.inputs]
+        node = old if inputs == old.inputs else old.clone_with_new_inputs(inputs, strict=False)
+        for before, after in zip(old.outputs, rule(node) or node.outputs, strict=True):
+            new.setdefault(before, after)
+    return [new.get(output, output) for output in outputs]
+
+
+def substitute(outputs: Sequence[Variable], values: Mapping[Variable, Any]) -> list[Variable]:
+    """Replace variables by others, which are first given the same type."""
+    return rebuild(outputs, {old: old.type.filter_variable(new) for old, new in values.items()})
+
+
+def detached(rv: Variable, stand_ins: Mapping[Variable, Variable]) -> Variable:
+    """A model variable's distribution, with stand-ins for the model variables that it depends on."""
+    inputs = rebuild(rv.owner.inputs, stand_ins)
+    return rv.owner.clone_with_new_inputs(inputs, strict=False).outputs[rv.index]
+
+
+def in_order(variables: Sequence[Variable]) -> list[Variable]:
+    """The variables, each after those that it depends on."""
+    wanted = set(variables)
+    return [output for node in toposort(variables) for output in node.outputs if output in wanted]
+
+
+def as_state(value: Any) -> TensorVariable:
+    """A tensor of 64-bit integers or floats."""
+    if not isinstance(value, Variable | list | tuple):
+        value = np.asarray(value)
+    tensor = pt.as_tensor(value)
+    return tensor.astype("float64" if tensor.dtype.startswith("float") else "int64")
+
+
+def call_with_clock(
+    function: Callable[..., Any], label: str, state: tuple[Any, ...], clock: Mapping[str, Any]
+) -> Any:
+    """Call a user's function once, with the parts of the clock that it names."""
+    parameters = list(inspect.signature(function).parameters.values())[len(state) :]
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for p in parameters:
+        required = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        if required and p.name not in clock:
+            raise TypeError(f"{label} asks for `{p.name}`, but may only ask for {', '.join(clock)}.")
+    asked = {k: v for k, v in clock.items() if takes_all or k in {p.name for p in parameters}}
+    # A parentless model catches variables that the function registers, so the real one stays clean.
+    with pm.Model(model=None) as scratch:
+        try:
+            result = function(*state, **asked)
+        except (TypeError, IndexError, KeyError, AttributeError) as error:
+            raise TypeError(
+                f"{label} could not be traced: {error}\nIts arguments are symbolic. In place of a "
+                "Python `if` on them use `pt.switch`; to read an array at `index` or `unit`, wrap "
+                "it in `pm.Data` or `pt.as_tensor`; and use `pt.exp` and the like, not `math.exp`."
+            ) from error
+    if scratch.named_vars:
+        raise ValueError(
+            f"{label} registers the model variable '{next(iter(scratch.named_vars))}'. Declare "
+            "parameters and data outside it, and make draws with `.dist()`, as in `pm.Normal.dist()`."
+        )
+    return result
+
+
+def trace_step(
+    function: Callable[..., Any], label: str, keys: Keys, states: Sequence[Variable], clock: Clock
+) -> list[TensorVariable]:
+    """The next state that a transition or guide returns, in the order of `states`."""
+    model, began = pm.modelcontext(None), _age(pt.scalar())
+    state = states[0] if keys is None else States(**dict(zip(keys, states, strict=True)))
+    result = call_with_clock(function, label, (state,), clock._asdict())
+    result = vars(result) if isinstance(result, States) else result
+    returned = set(result) if isinstance(result, Mapping) else None
+    if result is None or returned != (keys and set(keys)):
+        wanted = "one value" if keys is None else f"a dict with the names {list(keys)}"
+        found = type(result).__name__ if returned is None else f"the names {list(result)}"
+        raise ValueError(f"{label} must return {wanted}, as `init` does, but it returns {found}.")
+    try:
+        outputs = [as_state(result)] if keys is None else [as_state(result[key]) for key in keys]
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise TypeError(f"{label} must return numbers or tensors: {error}") from error
+    if any(_age(draw) < began for draw in draws_in(outputs, model.basic_RVs)):
+        raise ValueError(
+            f"{label} closes over a `.dist()` made outside it. Make the draw inside to have it fresh "
+            "at each step, or give it a name in the model to have it as a parameter."
+        )
+    return outputs
+
+
+def _age(variable: Variable) -> int:
+    """PyTensor numbers its variables in the order in which they are made."""
+    return int(variable.auto_name.removeprefix("auto_"))

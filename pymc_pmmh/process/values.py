@@ -1,0 +1,57 @@
+"""Evaluating graphs in NumPy, without compiling them, to learn shapes and constants."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.random.op import RandomVariable
+
+
+class Values:
+    """The value of any variable, given those of some. Checks are skipped, and draws are ones."""
+
+    def __init__(self, given: Mapping[Variable, Any]) -> None:
+        self.known = dict(given)
+
+    def __getitem__(self, variable: Variable) -> Any:
+        if variable in self.known:
+            return self.known[variable]
+        if isinstance(variable, Constant):
+            return variable.data
+        if isinstance(variable, SharedVariable):
+            value = variable.get_value(borrow=True)
+            # `pm.set_data` stores NaN as a mask.
+            return value.astype(float).filled(np.nan) if np.ma.isMaskedArray(value) else value
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            for node in toposort([variable], blockers=self.known):
+                results = self._run(node, [self[v] for v in node.inputs])
+                for output, result in zip(node.outputs, results, strict=True):
+                    self.known.setdefault(output, result)
+        return self.known[variable]
+
+    def shape(self, variable: Variable) -> tuple[int, ...]:
+        static = getattr(variable.type, "shape", ())
+        return static if None not in static else np.shape(self[variable])
+
+    def _run(self, node: Apply, inputs: list[Any]) -> list[Any]:
+        op = node.op
+        if isinstance(op, CheckAndRaise):
+            return [inputs[0]]
+        if isinstance(op, RandomVariable):
+            shapes = [np.shape(value) for value in inputs]
+            [_, shape] = op.infer_shape(node, [None, None, *shapes[2:]])
+            return [inputs[0], np.ones([int(self[n]) for n in shape], node.outputs[1].dtype)]
+        if isinstance(op, OpFromGraph):
+            stand_ins = [v.type() for v in node.inputs]
+            inner = Values(dict(zip(stand_ins, inputs, strict=True)))
+            return [inner[output] for output in op.fgraph.bind(stand_ins)]
+        storage = {v: [value] for v, value in zip(node.inputs, inputs, strict=True)}
+        storage |= {v: [None] for v in node.outputs}
+        op.make_thunk(node, storage, {v: [v in node.inputs] for v in storage}, [], impl="py")()
+        return [storage[v][0] for v in node.outputs]
