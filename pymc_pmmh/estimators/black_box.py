@@ -17,19 +17,30 @@ class BlackBox:
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
         if not callable(function):
-            raise TypeError("`estimator` must be a function `estimator(point, rng)` that returns log Ẑ.")
+            raise TypeError(
+                "`estimator` must be a function `estimator(point, rng)` that returns log Ẑ."
+            )
         self.function, self.parameters = function, parameters
 
     def readers(self) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(self.parameters.size, int), np.zeros(self.parameters.size, int)
 
-    def estimate(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, with_path: bool = False) -> Factors:
+    def estimate(
+        self,
+        theta: np.ndarray,
+        seeds: np.ndarray,
+        settings: Settings,
+        units: range,
+        with_path: bool,
+    ) -> Factors:
         point = self.parameters.to_point(theta)
         if is_jitted(self.function):
             point = _as_record(point)
         result = self.function(point, np.random.default_rng(int(seeds[0])))
         if np.size(result) != 1 or np.asarray(result).dtype.kind not in "fiu":
-            raise TypeError(f"`estimator` must return log Ẑ as one number, but returned {result!r}.")
+            raise TypeError(
+                f"`estimator` must return log Ẑ as one number, but returned {result!r}."
+            )
         log_z = np.array(result, float).reshape(1)
         return Factors(np.where(log_z < np.inf, log_z, np.nan), np.zeros(1, np.int64), None)
 

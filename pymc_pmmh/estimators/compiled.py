@@ -29,7 +29,11 @@ class CompiledLikelihood:
         else:
             tuning = likelihood.guided_at(theta, self.num_particles)
             self._tuned = likelihood, theta.tobytes(), tuning
-        if isinstance(random_seed, int | np.integer) and 0 <= random_seed < 2**63 and likelihood.units == 1:
+        if (
+            isinstance(random_seed, int | np.integer)
+            and 0 <= random_seed < 2**63
+            and likelihood.units == 1
+        ):
             seeds = np.array([random_seed], np.int64)
         else:
             seeds = likelihood.new_seeds(np.random.default_rng(random_seed))
@@ -50,7 +54,11 @@ class CompiledLikelihood:
 
 
 def compile_likelihood(
-    model: pm.Model | None = None, *, latent: Any = None, num_particles: int = 1000, guide: Any = None
+    model: pm.Model | None = None,
+    *,
+    latent: Any = None,
+    num_particles: int = 1000,
+    guide: Any = None,
 ) -> CompiledLikelihood:
     """Compile an unbiased estimator of a model's likelihood.
 

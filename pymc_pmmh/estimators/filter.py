@@ -61,34 +61,52 @@ class Run:
         last = start - 1
         for begin in range(start, stop, self.stretch):
             end = min(begin + self.stretch, stop)
-            log_z, last = advance(self.plan, self.twist, memory, unit, seed, begin, end, log_z, report)
+            log_z, last = advance(
+                self.plan, self.twist, memory, unit, seed, begin, end, log_z, report
+            )
             self.system.env.raise_callback_errors()
             if not log_z > -np.inf:
                 break
         return log_z, last
 
-    def estimate(self, seeds: np.ndarray, with_path: bool, columns: int = 0) -> Factors:
-        """All units' factors. A lineage has a column for each component of the state, or `columns`."""
-        units, steps = len(seeds), int(self.plan.first_step[-1])
-        log_z, picks = np.empty(units), np.zeros(units, np.int64)
+    def estimate(
+        self, seeds: np.ndarray, units: range, with_path: bool, columns: int = 0
+    ) -> Factors:
+        """Some units' factors. A lineage has a column for each component of the state, or `columns`."""
+        steps, log_z, picks = (
+            len(self.plan.moves),
+            np.zeros(len(seeds)),
+            np.zeros(len(seeds), np.int64),
+        )
         keeps = with_path and self.longest * self.frame_size <= FREE_HISTORY
         memory = self.memory(self.longest if keeps else 2)
         lineage = np.empty((steps, columns or self.system.size)) if keeps else NOTHING
         if (together := self.stretch // self.longest) > 0:
-            for start in range(0, units, together):
-                stop = min(start + together, units)
-                sweep(self.plan, self.twist, memory, start, stop, seeds, log_z, picks, lineage, NOTHING)
+            for start in units[::together]:
+                stop = min(start + together, units.stop)
+                sweep(
+                    self.plan,
+                    self.twist,
+                    memory,
+                    start,
+                    stop,
+                    seeds,
+                    log_z,
+                    picks,
+                    lineage,
+                    NOTHING,
+                )
                 self.system.env.raise_callback_errors()
         else:
-            for unit, seed in enumerate(seeds):
-                log_z[unit], _ = self.advance(memory, unit, seed, 0, self.lengths[unit])
+            for unit in units:
+                log_z[unit], _ = self.advance(memory, unit, seeds[unit], 0, self.lengths[unit])
                 picks[unit] = memory.parents[-1, 0]
         return Factors(log_z, picks, lineage if keeps else None)
 
     def trace(self, seeds: np.ndarray, columns: int = 0) -> Factors:
         """Factors with their lineage, however long the series."""
         if self.longest * self.frame_size <= FREE_HISTORY:
-            return self.estimate(seeds, True, columns)
+            return self.estimate(seeds, range(len(seeds)), True, columns)
         lineage = np.empty((self.plan.first_step[-1], columns or self.system.size))
         own = np.split(lineage, self.plan.first_step[1:-1])
         log_z, picks = zip(*map(self._trace_unit, range(len(seeds)), seeds, own), strict=True)
@@ -101,7 +119,9 @@ class Run:
         """
         span = min(self.longest, max(self.stretch, math.isqrt(self.longest)))
         memory, log_z, saved = self.memory(span), 0.0, []
-        segments = [(start, min(start + span, len(lineage))) for start in range(0, len(lineage), span)]
+        segments = [
+            (start, min(start + span, len(lineage))) for start in range(0, len(lineage), span)
+        ]
         for start, stop in segments:
             saved.append(memory.frames[(start - 1) % len(memory.frames)].copy())
             log_z, _ = self.advance(memory, unit, seed, start, stop, log_z)
@@ -139,28 +159,42 @@ class Filter:
     def guided_system(self) -> System | None:
         """The system that a twist can act on, if its randomness is partly Gaussian."""
         system = self.system
-        if any(latent.init_weight is not None or latent.step_weight is not None for latent in system.latents):
+        if any(
+            latent.init_weight is not None or latent.step_weight is not None
+            for latent in system.latents
+        ):
             return None
         if self.is_iid and system.has_other_draws:
             system = System(system.latents, self.part.terms, self.parameters, by_quantile=True)
         fits = 0 < system.noises <= MAX_TWISTED_SIZE and system.size <= MAX_TWISTED_SIZE
         return system if fits and system.rows else None
 
-    def start(self, theta: np.ndarray, settings: Settings) -> Run:
+    def start(self, theta: np.ndarray, settings: Settings, units: range | None = None) -> Run:
         """Make ready to run at θ. The result holds until the next call."""
         if self._run is None or self._run[0] != settings:
             self._run = settings, self._new_run(settings)
         run = self._run[1]
         run.system.env.fill(run.plan.env, theta)
         if settings.reference is not None:
-            fit, arguments = self._fit
-            fit(run.plan, settings.reference.moments, settings.look_ahead, *arguments, run.twist.coefficients)
+            (fit, arguments), units = self._fit, units or range(self.units)
+            fit(
+                run.plan,
+                units.start,
+                units.stop,
+                settings.reference.moments,
+                settings.look_ahead,
+                *arguments,
+                run.twist.coefficients,
+            )
         return run
 
     def _new_run(self, settings: Settings) -> Run:
         if settings.reference is None or (system := self.guided_system) is None:
             return Run(self.system, UNTWISTED, settings.particles)
-        look, steer = look_kernel(system.logged, system.noises), steer_kernel(system.size, system.noises)
+        look, steer = (
+            look_kernel(system.logged, system.noises),
+            steer_kernel(system.size, system.noises),
+        )
         width = sum(map(math.prod, twisting.layout(system.size, system.noises).values()))
         coefficients = np.zeros((len(system.plan.moves), width))
         return Run(system, Twist(look.address, steer.address, coefficients), settings.particles)
@@ -171,11 +205,34 @@ class Filter:
         assert system is not None
         system.compile_quiet_moves()
         points = twisting.stencils(system.size, system.noises)
-        frames = [np.zeros((system.size + system.noises + 1, points[i].shape[1])) for i in (0, 0, 1)]
-        return twisting.fitter(system.size, system.noises), (np.array(system.logged), *points, *frames)
+        frames = [
+            np.zeros((system.size + system.noises + 1, points[i].shape[1])) for i in (0, 0, 1)
+        ]
+        return twisting.fitter(system.size, system.noises), (
+            np.array(system.logged),
+            *points,
+            *frames,
+        )
 
-    def estimate(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, with_path: bool = False) -> Factors:
-        return self.start(theta, settings).estimate(seeds, with_path)
+    def estimate(
+        self,
+        theta: np.ndarray,
+        seeds: np.ndarray,
+        settings: Settings,
+        units: range,
+        with_path: bool,
+    ) -> Factors:
+        return self.start(theta, settings, units).estimate(seeds, units, with_path)
+
+    def merge(self, old: Factors, new: Factors, taken: np.ndarray) -> Factors:
+        """The units `taken` from `new`, and the others from `old`."""
+        lineage = None
+        if old.lineage is not None and new.lineage is not None:
+            steps = np.repeat(taken, np.diff(self.system.timeline.first_step))
+            lineage = np.where(steps[:, None], new.lineage, old.lineage)
+        return Factors(
+            np.where(taken, new.log_z, old.log_z), np.where(taken, new.picks, old.picks), lineage
+        )
 
     def paths(self, lineage: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         """The values of the model's variables along a lineage."""
@@ -185,7 +242,9 @@ class Filter:
     @cached_property
     def _path_index(self) -> dict[Any, np.ndarray]:
         kept, size = self.system.timeline.kept, self.system.size
-        return {rv: kept[c.unit, c.time] * size + c.component for rv, c in self.system.cells.items()}
+        return {
+            rv: kept[c.unit, c.time] * size + c.component for rv, c in self.system.cells.items()
+        }
 
     def dims(self, rv: Any) -> tuple[str, ...]:
         """A latent variable's dims, as they are named in a fit."""
@@ -203,15 +262,24 @@ class Filter:
         run = self.start(theta, settings)
         system, memory = run.system, run.memory(2)
         log_z, offset = run.advance(memory, unit, seeds[unit], 0, run.lengths[unit])
-        frame, step = memory.frames[offset % 2, :, : run.particles], run.plan.first_step[unit] + offset
+        frame, step = (
+            memory.frames[offset % 2, :, : run.particles],
+            run.plan.first_step[unit] + offset,
+        )
         time = int(np.searchsorted(system.timeline.kept[unit], step))
         places = [f"{'group' if self.is_iid else 'series'} {unit}"] * (self.units > 1)
-        places += [f"time {system.timeline.times[unit, time]:g} (position {time})"] * (not self.is_iid)
+        places += [f"time {system.timeline.times[unit, time]:g} (position {time})"] * (
+            not self.is_iid
+        )
         place = ", ".join(places) or "its only group"
         broken = np.isnan(frame[: system.size]) & (frame[-1] != -np.inf)
         if broken.any():
             components = np.flatnonzero(broken.any(axis=1))
-            names = [rv.name for rv, cells in system.cells.items() if np.isin(cells.component, components).any()]
+            names = [
+                rv.name
+                for rv, cells in system.cells.items()
+                if np.isin(cells.component, components).any()
+            ]
             return (
                 f"the state {names or self.name} became NaN on the way to {place}. Look in `init` and the "
                 "transition for a negative rate or scale, a negative or fractional count, a "
@@ -221,7 +289,11 @@ class Filter:
         for rows in system.rows:
             if len(here := rows.flat[(rows.unit == unit) & (rows.time == time)]):
                 shown = rows.term.data
-                values = "" if shown is None else shown.reshape(np.size(rows.term.present), -1)[here[:5]].squeeze()
+                values = (
+                    ""
+                    if shown is None
+                    else shown.reshape(np.size(rows.term.present), -1)[here[:5]].squeeze()
+                )
                 data.append(f"'{rows.term.name}' {values}".strip())
         if np.isnan(log_z):
             state = frame[: system.size, np.argmax(~(frame[-1] < np.inf))]

@@ -23,13 +23,18 @@ def learn_reference(estimator: Filter, theta: np.ndarray) -> Reference | None:
     previous, learnt = -np.inf, None
     for round_ in range(MAX_ROUNDS):
         run = estimator.start(theta, Settings(16 if round_ else 64, reference))
-        runs = [run.trace(rng.integers(2**63, size=system.units), shape[1]) for _ in range(16 if round_ else 6)]
+        runs = [
+            run.trace(rng.integers(2**63, size=system.units), shape[1])
+            for _ in range(16 if round_ else 6)
+        ]
         runs = [factors for factors in runs if np.isfinite(factors.log_z).all()]
         if len(runs) < 3:
             break
         levels = [factors.log_z.sum() for factors in runs]
         reference = learnt = Reference(theta, _moments(system, np.array([f.lineage for f in runs])))
-        if round_ and (np.mean(levels) < previous + 0.5 or np.var(levels) < 0.01 * system.units + 0.5):
+        if round_ and (
+            np.mean(levels) < previous + 0.5 or np.var(levels) < 0.01 * system.units + 0.5
+        ):
             break
         previous = float(np.mean(levels))
     return learnt
@@ -43,7 +48,9 @@ def _moments(system: System, lineages: np.ndarray) -> np.ndarray:
         counts = (lineages == np.round(lineages)).all(axis=(0, 1))
         mean[:, counts] = np.round(mean[:, counts])
         usable = (spread > 1e-12 * abs(mean)) & np.isfinite(spread) & ~counts
-        return np.stack([mean, np.where(usable, spread, 0), np.where(usable, 1 / spread, 0)], axis=-1)
+        return np.stack(
+            [mean, np.where(usable, spread, 0), np.where(usable, 1 / spread, 0)], axis=-1
+        )
 
 
 def costs(estimator: Filter, twisted: bool) -> tuple[float, float]:

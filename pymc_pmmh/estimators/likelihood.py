@@ -36,8 +36,14 @@ class Estimate(NamedTuple):
 
 
 def check_count(value: Any, argument: str, limit: int = MAX_PARTICLES) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= limit:
-        raise ValueError(f"`{argument}` must be a whole number from 1 to the limit of {limit:,}, not {value!r}.")
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | np.integer)
+        or not 1 <= value <= limit
+    ):
+        raise ValueError(
+            f"`{argument}` must be a whole number from 1 to the limit of {limit:,}, not {value!r}."
+        )
     return int(value)
 
 
@@ -48,7 +54,9 @@ class Likelihood:
     ) -> None:  # fmt: skip
         self.learns_guide = isinstance(guide, str) and guide == "auto"
         if not (guide is None or self.learns_guide or isinstance(guide, Mapping)):
-            raise ValueError(f'`guide` must be "auto", None or a dict of latent variables, not {guide!r}.')
+            raise ValueError(
+                f'`guide` must be "auto", None or a dict of latent variables, not {guide!r}.'
+            )
         self.structure = Structure(model, latent, guide if isinstance(guide, Mapping) else {})
         self.model, self.parameters = model, self.structure.parameters
         self.filters = [Filter(part, self.parameters) for part in self.structure.parts]
@@ -68,6 +76,7 @@ class Likelihood:
         ends = np.cumsum([0, *(e.units for e in self.estimators)]).tolist()
         self.spans = [slice(*pair) for pair in pairwise(ends)]
         self.units = ends[-1]
+        self.is_iid = np.repeat([e.is_iid for e in self.estimators], np.diff(ends)).astype(bool)
 
     @cached_property
     def _exact(self) -> Callable[..., Any]:
@@ -85,10 +94,12 @@ class Likelihood:
     def new_seeds(self, rng: np.random.Generator) -> np.ndarray:
         return (rng.bit_generator.random_raw(self.units) >> np.uint64(1)).view(np.int64)
 
-    def estimate(self, theta: np.ndarray, seeds: np.ndarray, tuning: Tuning, with_path: bool = False) -> Estimate:
+    def estimate(
+        self, theta: np.ndarray, seeds: np.ndarray, tuning: Tuning, with_path: bool = False
+    ) -> Estimate:
         exact = self.exact(theta)
         factors = tuple(
-            estimator.estimate(theta, seeds[span], settings, with_path)
+            estimator.estimate(theta, seeds[span], settings, range(estimator.units), with_path)
             for estimator, span, settings in zip(self.estimators, self.spans, tuning, strict=True)
         )
         return Estimate(theta, seeds, tuning, exact, factors, total(exact, factors))
@@ -97,22 +108,40 @@ class Likelihood:
         exact = float(self._exact(theta)[0]) if self.structure.exact_terms else 0.0
         return exact if exact < np.inf else np.nan
 
-    def merge(self, old: Estimate, new: Estimate, theta: np.ndarray, taken: np.ndarray, exact: float) -> Estimate:
-        """An estimate that has the units `taken` from `new`, and the others from `old`."""
-        merged = []
-        for estimator, span, a, b in zip(self.estimators, self.spans, old.factors, new.factors, strict=True):
-            lineage = None
-            if isinstance(estimator, Filter) and a.lineage is not None and b.lineage is not None:
-                steps = np.repeat(taken[span], np.diff(estimator.system.timeline.first_step))
-                lineage = np.where(steps[:, None], b.lineage, a.lineage)
-            merged.append(Factors(*(np.where(taken[span], y, x) for x, y in zip(a[:2], b[:2], strict=True)), lineage))
-        seeds = np.where(taken, new.seeds, old.seeds)
-        return Estimate(theta, seeds, old.tuning, exact, tuple(merged), total(exact, merged))
+    def update(self, old: Estimate, theta: np.ndarray, unit: int | None, seed: int = 0) -> Estimate:
+        """The estimate at a θ that differs only in what one unit, or no unit, reads."""
+        seeds, factors, exact = old.seeds.copy(), list(old.factors), self.exact(theta)
+        for i, (estimator, span) in enumerate(zip(self.filters, self.spans, strict=False)):
+            if unit is not None and span.start <= unit < span.stop:
+                seeds[unit], own = seed, unit - span.start
+                new = estimator.estimate(
+                    theta, seeds[span], old.tuning[i], range(own, own + 1), True
+                )
+                factors[i] = estimator.merge(factors[i], new, np.arange(estimator.units) == own)
+        return Estimate(theta, seeds, old.tuning, exact, tuple(factors), total(exact, factors))
+
+    def refresh_groups(self, old: Estimate, rng: np.random.Generator) -> Estimate:
+        """Propose a new seed to each independent group, and accept or reject each on its own."""
+        seeds, factors = self.new_seeds(rng), list(old.factors)
+        taken = np.zeros(self.units, bool)
+        for i, (estimator, span) in enumerate(zip(self.filters, self.spans, strict=False)):
+            if estimator.is_iid:
+                new = estimator.estimate(
+                    old.theta, seeds[span], old.tuning[i], range(estimator.units), True
+                )
+                taken[span] = (
+                    -rng.standard_exponential(estimator.units) < new.log_z - factors[i].log_z
+                )
+                factors[i] = estimator.merge(factors[i], new, taken[span])
+        seeds = np.where(taken, seeds, old.seeds)
+        return old._replace(seeds=seeds, factors=tuple(factors), log_z=total(old.exact, factors))
 
     def paths(self, estimate: Estimate) -> dict[str, np.ndarray]:
         """The selected value of each latent variable. A lineage that was not kept is replayed."""
         paths: dict[str, np.ndarray] = {}
-        for f, span, settings, factors in zip(self.filters, self.spans, estimate.tuning, estimate.factors, strict=False):
+        for f, span, settings, factors in zip(
+            self.filters, self.spans, estimate.tuning, estimate.factors, strict=False
+        ):
             lineage = factors.lineage
             if lineage is None:
                 lineage = f.start(estimate.theta, settings).trace(estimate.seeds[span]).lineage
@@ -123,9 +152,13 @@ class Likelihood:
         """Why an estimate is zero or NaN."""
         failed = np.isnan if np.isnan(estimate.log_z) else np.isneginf
         cause = f"the log density of {[term.name for term in self.structure.exact_terms]} is {estimate.exact}"
-        for estimator, span, settings, factors in zip(self.estimators, self.spans, estimate.tuning, estimate.factors, strict=True):
+        for estimator, span, settings, factors in zip(
+            self.estimators, self.spans, estimate.tuning, estimate.factors, strict=True
+        ):
             if len(units := np.flatnonzero(failed(factors.log_z))):
-                cause = estimator.explain(estimate.theta, estimate.seeds[span], settings, int(units[0]))
+                cause = estimator.explain(
+                    estimate.theta, estimate.seeds[span], settings, int(units[0])
+                )
         return f"At {self.parameters.describe(estimate.theta)}, {cause}."
 
     def owners(self) -> np.ndarray:

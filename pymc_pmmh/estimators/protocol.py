@@ -48,8 +48,14 @@ class Estimator(Protocol):
         """For each element of θ, the first and last unit whose factor depends on it."""
 
     def estimate(
-        self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, with_path: bool = False
-    ) -> Factors: ...
+        self,
+        theta: np.ndarray,
+        seeds: np.ndarray,
+        settings: Settings,
+        units: range,
+        with_path: bool,
+    ) -> Factors:
+        """The factors of `units`. Other units' entries mean nothing."""
 
     def explain(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, unit: int) -> str:
         """Why a unit's factor is zero or NaN."""

@@ -13,7 +13,9 @@ MAX_RECORD = 2**28
 
 def check_size(likelihood: Likelihood, particles: list[int]) -> None:
     systems = [f.system for f in likelihood.filters]
-    size = sum(n * s.timeline.kept.size * (s.size + 2) for n, s in zip(particles, systems, strict=False))
+    size = sum(
+        n * s.timeline.kept.size * (s.size + 2) for n, s in zip(particles, systems, strict=False)
+    )
     if size > MAX_RECORD:
         raise ValueError(
             f"Keeping every particle at every time would take {size:,} numbers, and the limit is "
@@ -24,16 +26,24 @@ def check_size(likelihood: Likelihood, particles: list[int]) -> None:
 def record(likelihood: Likelihood, estimate: Estimate) -> xr.Dataset:
     """Run an estimate again, keeping everything. Several filters' entries end in their names."""
     dataset = xr.Dataset({"log_z_hat": estimate.log_z})
-    for f, span, settings in zip(likelihood.filters, likelihood.spans, estimate.tuning, strict=False):
+    for f, span, settings in zip(
+        likelihood.filters, likelihood.spans, estimate.tuning, strict=False
+    ):
         own = _record(f, f.start(estimate.theta, settings), estimate.seeds[span])
         if len(likelihood.filters) > 1:
             name = f.system.latents[0].dynamics.name
             common = ["particle", "weights", "ancestors", "index", "log_z_increments", "ess"]
-            plain = {key: f"{key}_{name}" for key in ("particles", "path", "filtered_mean") if key in own}
-            own = own.rename({key: f"{key}_{name}" for key in common if key in own or key in own.dims} | plain)
+            plain = {
+                key: f"{key}_{name}" for key in ("particles", "path", "filtered_mean") if key in own
+            }
+            own = own.rename(
+                {key: f"{key}_{name}" for key in common if key in own or key in own.dims} | plain
+            )
         dataset = dataset.merge(own)
     coords = likelihood.model.coords
-    return dataset.assign_coords({d: list(coords[d]) for d in dataset.dims if coords.get(d) is not None})
+    return dataset.assign_coords(
+        {d: list(coords[d]) for d in dataset.dims if coords.get(d) is not None}
+    )
 
 
 def _history(run: Run, seeds: np.ndarray) -> tuple[np.ndarray, ...]:

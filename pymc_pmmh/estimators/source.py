@@ -19,14 +19,18 @@ class LikelihoodSource:
     ) -> None:
         self.model, self._arguments = model, (latent, guide, estimator)
         roots = [*graph_inputs([*model.basic_RVs, *model.potentials]), *model.data_vars]
-        self._data = [v for v in roots if isinstance(v, SharedVariable) and isinstance(v, TensorVariable)]
+        self._data = [
+            v for v in roots if isinstance(v, SharedVariable) and isinstance(v, TensorVariable)
+        ]
         self._built: tuple[list[Any], Likelihood] | None = None
         self.current()
 
     def current(self) -> Likelihood:
         # Setting data stores a new array, so identity tells whether it has changed.
         data = [variable.get_value(borrow=True) for variable in self._data]
-        if self._built is None or any(a is not b for a, b in zip(data, self._built[0], strict=True)):
+        if self._built is None or any(
+            a is not b for a, b in zip(data, self._built[0], strict=True)
+        ):
             self._built = data, Likelihood(self.model, *self._arguments)
         return self._built[1]
 

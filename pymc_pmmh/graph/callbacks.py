@@ -59,7 +59,9 @@ def random_variable(op: RandomVariable, dtypes: Sequence[str]) -> Batched:
         try:
             return op.rng_fn(rng, *arrays, (count,))
         except ValueError:  # Some particle's parameters are invalid: find out which.
-            draws = [_attempt(op, rng, [array[i : i + 1] for array in arrays]) for i in range(count)]
+            draws = [
+                _attempt(op, rng, [array[i : i + 1] for array in arrays]) for i in range(count)
+            ]
             return np.stack(np.broadcast_arrays(*draws))
 
     return draw
@@ -76,7 +78,9 @@ def any_node(node: Apply, output: int, fixed: dict[Any, Any], varying: Sequence[
     """One output of a node, as a function of its `varying` inputs."""
     rngs = [v for v in node.inputs if isinstance(v.type, RandomType)]
     stand_ins = {v: v.type() for v in (*varying, *rngs)}
-    inputs = [stand_ins[v] if v in stand_ins else v.type.make_constant(fixed[v]) for v in node.inputs]
+    inputs = [
+        stand_ins[v] if v in stand_ins else v.type.make_constant(fixed[v]) for v in node.inputs
+    ]
     result = node.clone_with_new_inputs(inputs, strict=False).outputs[output]
     if rngs:  # Vectorising would give every particle the same draw.
         one = pytensor.function(list(stand_ins.values()), result, on_unused_input="ignore")
@@ -84,7 +88,9 @@ def any_node(node: Apply, output: int, fixed: dict[Any, Any], varying: Sequence[
         def each(arrays: list[np.ndarray], count: int, seed: int) -> list[np.ndarray]:
             typed = [array.astype(v.dtype) for array, v in zip(arrays, varying, strict=True)]
             streams = iter(np.random.default_rng(seed).spawn(count * len(rngs)))
-            return [one(*(a[i] for a in typed), *(next(streams) for _ in rngs)) for i in range(count)]
+            return [
+                one(*(a[i] for a in typed), *(next(streams) for _ in rngs)) for i in range(count)
+            ]
 
         return each
     batches = [pt.tensor(dtype="float64", shape=(None, *v.type.shape)) for v in varying]

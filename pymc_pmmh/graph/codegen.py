@@ -79,7 +79,9 @@ def write_kernel(outputs: Mapping[int, Expr], label: str, into: str = "target") 
         lines += [f"env[{position}] = {writer.name(expr)}" for position, expr in outputs.items()]
     else:
         lines += writer.particle_lines(outputs)
-    source = "def kernel(env, row, source, target, width, key):\n    " + "\n    ".join([*lines, "return"])
+    source = "def kernel(env, row, source, target, width, key):\n    " + "\n    ".join(
+        [*lines, "return"]
+    )
     columns = [node.value for node in nodes if node.op == "column"]
     cost = sum(COSTS.get(node.op, 0.05) for node in nodes if node.level == Level.PARTICLE)
     return Kernel(source, np.column_stack(columns) if columns else np.empty((1, 0)), cost)
@@ -151,8 +153,13 @@ class _Writer:
             calls = [self.block_call(block, stores) for block in blocks]
             here = [n for n in inner if self.stage[n.key] == stage and n.op not in BLOCKS]
             stores += [(self.spilled[n.key], n) for n in here if n.key in self.spilled]
-            needed = [*(arg for n in here if n.op != "result" for arg in n.args), *(e for _, e in stores)]
-            earlier = {n.key: n for n in needed if n.key in self.spilled and self.stage[n.key] < stage}
+            needed = [
+                *(arg for n in here if n.op != "result" for arg in n.args),
+                *(e for _, e in stores),
+            ]
+            earlier = {
+                n.key: n for n in needed if n.key in self.spilled and self.stage[n.key] < stage
+            }
             loop = [f"{self.name(n)} = w[{self.spilled[key]} + i]" for key, n in earlier.items()]
             loop += [f"{self.name(node)} = {self.formula(node)}" for node in here]
             loop += [f"w[{offset} + i] = {self.name(expr)}" for offset, expr in stores]
@@ -173,7 +180,10 @@ class _Writer:
         out = self.spilled[block.key] = self.reserve(size)
         first = self.reserve(len(args))
         stores += [(first + j * LANES, arg) for j, arg in enumerate(args)]
-        pointers = [f"shift(w, {offset})" for offset in (out, *(first + j * LANES for j in range(len(args))))]
+        pointers = [
+            f"shift(w, {offset})"
+            for offset in (out, *(first + j * LANES for j in range(len(args))))
+        ]
         rest = f"count, split(split(key, {site}), start)"
         if block.op == "callback":
             return f"call_c(int({self.name(block.args[0])}), ({pointers[0]}, shift(w, {first}), {rest}))"

@@ -100,12 +100,16 @@ def _multinomial(batch: Shape, n: Any, p: Variable, size: int) -> Variable:
     remaining, counts = p[..., ::-1].cumsum(axis=-1)[..., ::-1], []
     n = _valid(_is_simplex(p), n)
     for k in range(size - 1):
-        counts.append(_binomial(batch, n, pt.switch(remaining[..., k] > 0, p[..., k] / remaining[..., k], 0)))
+        counts.append(
+            _binomial(batch, n, pt.switch(remaining[..., k] > 0, p[..., k] / remaining[..., k], 0))
+        )
         n = n - counts[-1]
     return pt.stack([*counts, pt.broadcast_to(n, batch)], axis=-1)
 
 
-def _multivariate_normal(batch: Shape, mean: Any, cov: Variable, size: int, method: str) -> Variable:
+def _multivariate_normal(
+    batch: Shape, mean: Any, cov: Variable, size: int, method: str
+) -> Variable:
     if method == "cholesky":
         root = pt.tril(pt.linalg.cholesky(cov))
     else:  # The methods that allow a singular covariance.
@@ -140,7 +144,9 @@ FORMS: dict[str, Callable[..., Variable]] = {
     "lognormal": lambda batch, mu, sigma: pt.exp(_normal(batch, mu, sigma)),
     "halfnormal": lambda batch, loc, sigma: loc + abs(_normal(batch, 0.0, sigma)),
     "skewnormal": lambda batch, mu, sigma, alpha: (
-        mu + (alpha * abs(_normal(batch, 0.0, sigma)) + _normal(batch, 0.0, sigma)) / pt.sqrt(1 + alpha**2)
+        mu
+        + (alpha * abs(_normal(batch, 0.0, sigma)) + _normal(batch, 0.0, sigma))
+        / pt.sqrt(1 + alpha**2)
     ),
     "truncated_normal": _truncated_normal,
     "t": _student,
@@ -160,7 +166,9 @@ FORMS: dict[str, Callable[..., Variable]] = {
     "geometric": lambda batch, p: _valid(
         (p > 0) & (p <= 1), 1 + pt.floor(pt.log(_uniform(batch)) / pt.log1p(-p))
     ),
-    "discrete_uniform": lambda batch, a, b: _valid(a <= b, a + pt.floor((b - a + 1) * _uniform(batch))),
+    "discrete_uniform": lambda batch, a, b: _valid(
+        a <= b, a + pt.floor((b - a + 1) * _uniform(batch))
+    ),
     "categorical": _categorical,
     "multinomial": _multinomial,
     "dirichlet": _dirichlet,
@@ -168,7 +176,9 @@ FORMS: dict[str, Callable[..., Variable]] = {
 }
 
 
-def lower_draws(outputs: Sequence[Variable], trial: Values, by_quantile: bool = False) -> list[Variable]:
+def lower_draws(
+    outputs: Sequence[Variable], trial: Values, by_quantile: bool = False
+) -> list[Variable]:
     """Replace all draws by their forms. `by_quantile` makes continuous ones functions of a normal."""
 
     def lower(node: Apply) -> list[Variable] | None:
@@ -191,7 +201,9 @@ def _lower(node: Apply, shape: Shape, by_quantile: bool) -> Variable:
     op, rv = node.op, node.outputs[1]
     batch, core = shape[: len(shape) - op.ndim_supp], shape[len(shape) - op.ndim_supp :]
     parameters = [p.astype("float64") for p in op.dist_params(node)]
-    by_quantile &= rv.dtype.startswith("float") and op.name not in ("normal", "lognormal") and not core
+    by_quantile &= (
+        rv.dtype.startswith("float") and op.name not in ("normal", "lognormal") and not core
+    )
     if by_quantile or op.name not in FORMS:
         try:
             level = pt.erfc(-_normal(batch) / np.sqrt(2)) / 2 if by_quantile else _uniform(batch)

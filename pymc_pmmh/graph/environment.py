@@ -73,7 +73,9 @@ class Environment:
         for node in ordered(outputs.values()):
             new[node.key] = node
             if node.level > Level.THETA and node.args:
-                new[node.key] = Expr(node.op, [hoisted(a) for a in node.args], node.value, node.level)
+                new[node.key] = Expr(
+                    node.op, [hoisted(a) for a in node.args], node.value, node.level
+                )
         return write_kernel({row: hoisted(expr) for row, expr in outputs.items()}, label)
 
     def new_array(self) -> np.ndarray:

@@ -12,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+LOG_OF_SMALLEST = -709.0
+"""Below this, exp(x) counts as zero: its reciprocal would overflow."""
+
 
 class Level(IntEnum):
     """How often a value changes, and so in which loop it is computed."""
@@ -92,7 +95,9 @@ def apply(op: str, *operands: Any) -> Expr:
     if op in ARITHMETIC and all(arg.known for arg in args):
         names = {f"x{i}": np.asarray(arg.value) for i, arg in enumerate(args)}
         with np.errstate(all="ignore"):
-            return constant(eval(ARITHMETIC[op].format(*names), {"np": np, "where": np.where}, names))
+            return constant(
+                eval(ARITHMETIC[op].format(*names), {"np": np, "where": np.where}, names)
+            )
     first, last = args[0], args[-1]
     if op == "switch" and (first.op == "constant" or args[1].key == last.key):
         return args[1] if first.op != "constant" or first.value else last
@@ -102,6 +107,12 @@ def apply(op: str, *operands: Any) -> Expr:
         return last
     if op == "log" and first.op == "exp":
         return first.args[0]
+    if op == "log" and first.op == "mul" and first.args[1].op == "exp":
+        return apply("log", first.args[0]) + first.args[1].args[0]  # A rate with a log link.
+    if op == "div" and last.op == "exp":
+        return first * apply("exp", -last.args[0])
+    if op == "gt" and first.op == "exp" and last.equals(0):
+        return apply("gt", first.args[0], LOG_OF_SMALLEST)
     if op == "power" and last.op == "constant":
         return _fixed_power(first, last.value)
     return Expr(op, args)

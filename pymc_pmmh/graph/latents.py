@@ -58,7 +58,9 @@ def is_process(rv: Variable) -> bool:
     return isinstance(rv.owner.op, (MarkovProcessRV, *TIME_SERIES))
 
 
-def _cells(shape: Sequence[int], unit_axes: Sequence[int], time_axes: Sequence[int], start: int = 0) -> Cells:
+def _cells(
+    shape: Sequence[int], unit_axes: Sequence[int], time_axes: Sequence[int], start: int = 0
+) -> Cells:
     def counting(axes: Sequence[int]) -> np.ndarray:
         own = [n if axis in axes else 1 for axis, n in enumerate(shape)]
         return np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape)
@@ -88,7 +90,9 @@ def readings(
     return found if guide is None else [_guided(latent, guide, stand_ins) for latent in found]
 
 
-def _markov_process(rvs: Sequence[Variable], stand_ins: Mapping[Variable, Variable], trial: Values) -> Latent:
+def _markov_process(
+    rvs: Sequence[Variable], stand_ins: Mapping[Variable, Variable], trial: Values
+) -> Latent:
     node = rvs[0].owner
     dynamics = node.op.dynamics(rebuild(node.inputs, stand_ins))
     if len(rvs) < len(dynamics.states):
@@ -116,11 +120,17 @@ def _panel(
         return tensor.reshape((units, *others, *core))[clock.unit]
 
     times = pt.broadcast_to(pt.arange(length, dtype="float64"), (units, length))
-    return Dynamics(rv.name, None, [], clock, [], [], [False], times, times[:, 0], is_panel=bool(axes)), own
+    return Dynamics(
+        rv.name, None, [], clock, [], [], [False], times, times[:, 0], is_panel=bool(axes)
+    ), own
 
 
 def _effects(
-    rv: Variable, stand_ins: Mapping[Variable, Variable], shape: tuple[int, ...], axes: tuple[int, ...], guide: Any
+    rv: Variable,
+    stand_ins: Mapping[Variable, Variable],
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    guide: Any,
 ) -> Latent:
     prior = whole = detached(rv, stand_ins)
     batch_ndim = rv.ndim - rv.owner.op.ndim_supp
@@ -128,7 +138,9 @@ def _effects(
     weight = None
     if guide is not None:
         if not (isinstance(guide, Variable) and is_draw(guide)) or guide in stand_ins:
-            raise TypeError(f"The guide for '{rv.name}' must be a `.dist()`, such as `pm.StudentT.dist()`.")
+            raise TypeError(
+                f"The guide for '{rv.name}' must be a `.dist()`, such as `pm.StudentT.dist()`."
+            )
         if (guide.owner.op.ndim_supp, guide.dtype[0]) != (rv.owner.op.ndim_supp, rv.dtype[0]):
             raise TypeError(
                 f"The guide for '{rv.name}' must match it in being discrete or continuous, and in "
@@ -142,7 +154,10 @@ def _effects(
 
 
 def _time_series(
-    rv: Variable, stand_ins: Mapping[Variable, Variable], shape: tuple[int, ...], axes: tuple[int, ...]
+    rv: Variable,
+    stand_ins: Mapping[Variable, Variable],
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
 ) -> Latent:
     op, inputs, lags = rv.owner.op, rebuild(rv.owner.inputs, stand_ins), 1
     time_axis = rv.ndim - op.ndim_supp
@@ -156,7 +171,9 @@ def _time_series(
         init = own(inputs[0]).astype(rv.dtype)
         state = init.type()
         drift, diffusion = op.sde_fn(state, *map(own, inputs[2:-1]))
-        step = pm.Normal.dist(state + op.dt * drift, np.sqrt(op.dt) * diffusion, shape=state.type.shape)
+        step = pm.Normal.dist(
+            state + op.dt * drift, np.sqrt(op.dt) * diffusion, shape=state.type.shape
+        )
     else:
         lags = op.ar_order
         rhos, start = own(inputs[0], (lags + op.constant_term,)), own(inputs[2], (lags,))
@@ -178,7 +195,9 @@ def _guided(latent: Latent, guide: Any, stand_ins: Mapping[Variable, Variable]) 
     step = rebuild(trace_step(guide, label, process.keys, process.states, process.clock), stand_ins)
     for new, state in zip(step, process.states, strict=True):
         if (new.dtype, new.broadcastable) != (state.dtype, state.broadcastable):
-            raise TypeError(f"{label} must return states of the same type and shape as its transition.")
+            raise TypeError(
+                f"{label} must return states of the same type and shape as its transition."
+            )
     values = [state.type() for state in process.states]
     densities = [step_density(graphs, values) for graphs in (process.step, step)]
     if densities[0] is None or densities[1] is None:
@@ -186,5 +205,7 @@ def _guided(latent: Latent, guide: Any, stand_ins: Mapping[Variable, Variable]) 
             f"{label} needs a density for itself and for the transition, and one of them has none. "
             "In both, each state must be a draw of its own, at most shifted or scaled."
         )
-    [weight] = substitute([sum(densities[0]) - sum(densities[1])], dict(zip(values, step, strict=True)))
+    [weight] = substitute(
+        [sum(densities[0]) - sum(densities[1])], dict(zip(values, step, strict=True))
+    )
     return replace(latent, dynamics=replace(process, step=step), step_weight=weight)

@@ -65,7 +65,9 @@ def _add_trial_values(latents: Sequence[Latent], trial: Values) -> None:
             trial.known[variable] = np.zeros(variable.type.shape, variable.dtype)
 
 
-def _elements(scalariser: Scalariser, graphs: Sequence[Variable], by_quantile: bool = False) -> list[list[Expr]]:
+def _elements(
+    scalariser: Scalariser, graphs: Sequence[Variable], by_quantile: bool = False
+) -> list[list[Expr]]:
     """Every element of each graph."""
     graphs = prepare(lower_draws(graphs, scalariser.trial, by_quantile))
     return [[scalariser.element(g, np.array([i])) for i in scalariser.ids(g).flat] for g in graphs]
@@ -79,7 +81,9 @@ def _is_multiplicative(expr: Expr) -> bool:
 
 def _move(scalariser: Scalariser, state: list[Expr], log_weight: Expr) -> Move:
     logged = tuple(map(_is_multiplicative, state))
-    return Move(state, log_weight, logged, scalariser.noises, scalariser.sites, scalariser.theta_reads)
+    return Move(
+        state, log_weight, logged, scalariser.noises, scalariser.sites, scalariser.theta_reads
+    )
 
 
 def _total(weights: Sequence[Variable | None]) -> Variable:
@@ -87,7 +91,12 @@ def _total(weights: Sequence[Variable | None]) -> Variable:
 
 
 def init_move(
-    latents: Sequence[Latent], env: Environment, size: int, units: int, by_quantile: bool, quiet: bool
+    latents: Sequence[Latent],
+    env: Environment,
+    size: int,
+    units: int,
+    by_quantile: bool,
+    quiet: bool,
 ) -> Move:
     parameters = env.parameters
     _add_trial_values(latents, parameters.trial)
@@ -98,7 +107,10 @@ def init_move(
     for _ in wholes:
         values = {parameters.stand_ins[rv]: wholes[rv] for rv in in_order(list(wholes))}
         resolved = substitute([*graphs, *wholes.values()], values)
-        graphs, wholes = resolved[: len(graphs)], dict(zip(wholes, resolved[len(graphs) :], strict=True))
+        graphs, wholes = (
+            resolved[: len(graphs)],
+            dict(zip(wholes, resolved[len(graphs) :], strict=True)),
+        )
     clock = {latent.dynamics.clock.unit: np.arange(units) for latent in latents}
     scalariser = Scalariser(env, {}, clock, size, quiet)
     *states, [log_weight] = _elements(scalariser, graphs, by_quantile)
@@ -107,11 +119,17 @@ def init_move(
         return move
     scalariser.check_rows_draw_apart(units)
     transforms = [parameters.model.rvs_to_transforms[rv] for rv in wholes]
-    logged = [getattr(t, "name", "") == "log" for t, state in zip(transforms, states, strict=True) for _ in state]
+    logged = [
+        getattr(t, "name", "") == "log"
+        for t, state in zip(transforms, states, strict=True)
+        for _ in state
+    ]
     return move._replace(logged=tuple(logged))
 
 
-def step_move(latents: Sequence[Latent], env: Environment, size: int, steps: Timeline, quiet: bool) -> Move:
+def step_move(
+    latents: Sequence[Latent], env: Environment, size: int, steps: Timeline, quiet: bool
+) -> Move:
     def read(start: int, reset: bool, flat: np.ndarray) -> Expr:
         value = load("source", start + np.where(flat >= 0, flat, flat.max()))
         return switch(steps.opens_gap & reset, 0, value)
@@ -127,7 +145,9 @@ def step_move(latents: Sequence[Latent], env: Environment, size: int, steps: Tim
     for latent, active in zip(latents, steps.active, strict=True):
         process = latent.dynamics
         try:
-            *outputs, [log_weight] = _elements(scalariser, [*process.step, _total([latent.step_weight])])
+            *outputs, [log_weight] = _elements(
+                scalariser, [*process.step, _total([latent.step_weight])]
+            )
         except IndexError as error:
             raise ValueError(
                 f"The transition of '{process.name}' reads past the end of an array: {error}. A "

@@ -61,15 +61,24 @@ def _with_gaps(
         return dist, full, np.broadcast_to(missing.T, full.T.shape).T
     # A cast to integers has hidden the NaN that `pm.set_data` was given.
     sources = [np.asarray(trial[root], float) for root in graph_inputs([value])]
-    missing = np.isnan(data) | np.any([np.isnan(s) for s in sources if s.shape == data.shape], axis=0)
+    missing = np.isnan(data) | np.any(
+        [np.isnan(s) for s in sources if s.shape == data.shape], axis=0
+    )
     return dist, np.where(missing, 0, data), missing
 
 
-def observed_terms(rv: Variable, stand_ins: Mapping[Variable, Variable], trial: Values) -> list[Term]:
+def observed_terms(
+    rv: Variable, stand_ins: Mapping[Variable, Variable], trial: Values
+) -> list[Term]:
     dist, data, missing = _with_gaps(rv, stand_ins, trial)
-    name, core = rv.name.removesuffix("_observed"), tuple(range(-getattr(dist.owner.op, "ndim_supp", 0), 0))
+    name, core = (
+        rv.name.removesuffix("_observed"),
+        tuple(range(-getattr(dist.owner.op, "ndim_supp", 0), 0)),
+    )
     if (missing.any(axis=core) != missing.all(axis=core)).any():
-        logp = _partial(dist, name)[0](pt.as_tensor(data), ~missing, *dist.owner.op.dist_params(dist.owner))
+        logp = _partial(dist, name)[0](
+            pt.as_tensor(data), ~missing, *dist.owner.op.dist_params(dist.owner)
+        )
     else:
         logp = pm.logp(dist, pt.as_tensor(data))
     if logp.ndim < data.ndim - len(core) and not missing.any():
@@ -93,11 +102,17 @@ def imputed_draw(
 
 def _whitened(residual: Variable, seen: np.ndarray, cov: Variable) -> tuple[Variable, Variable]:
     """L⁻¹ times the observed residuals, and L, where the unobserved have variance 1 and residual 0."""
-    root = pt.linalg.cholesky(pt.switch(seen[..., None] & seen[..., None, :], cov, np.eye(seen.shape[-1])))
-    return pt.linalg.solve_triangular(root, pt.switch(seen, residual, 0), lower=True, b_ndim=1), root
+    root = pt.linalg.cholesky(
+        pt.switch(seen[..., None] & seen[..., None, :], cov, np.eye(seen.shape[-1]))
+    )
+    return pt.linalg.solve_triangular(
+        root, pt.switch(seen, residual, 0), lower=True, b_ndim=1
+    ), root
 
 
-def _elliptical(y: Variable, seen: np.ndarray, mean: Variable, cov: Variable) -> tuple[Variable, ...]:
+def _elliptical(
+    y: Variable, seen: np.ndarray, mean: Variable, cov: Variable
+) -> tuple[Variable, ...]:
     """The squared distance of the observed part, half its log determinant, and its length."""
     white, root = _whitened(y - mean, seen, cov)
     return (white**2).sum(-1), pt.log(pt.diagonal(root, axis1=-2, axis2=-1)).sum(-1), seen.sum(-1)
@@ -105,24 +120,32 @@ def _elliptical(y: Variable, seen: np.ndarray, mean: Variable, cov: Variable) ->
 
 def _normal_logp(y: Variable, seen: np.ndarray, mean: Variable, cov: Variable) -> Variable:
     distance, log_det, count = _elliptical(y, seen, mean, cov)
-    return pt.switch(pt.isnan(log_det), -np.inf, -(distance + count * np.log(2 * np.pi)) / 2 - log_det)
+    return pt.switch(
+        pt.isnan(log_det), -np.inf, -(distance + count * np.log(2 * np.pi)) / 2 - log_det
+    )
 
 
-def _student_logp(y: Variable, seen: np.ndarray, nu: Variable, mean: Variable, cov: Variable) -> Variable:
+def _student_logp(
+    y: Variable, seen: np.ndarray, nu: Variable, mean: Variable, cov: Variable
+) -> Variable:
     distance, log_det, count = _elliptical(y, seen, mean, cov)
     constant = pt.gammaln((nu + count) / 2) - pt.gammaln(nu / 2) - count / 2 * pt.log(nu * np.pi)
     logp = constant - log_det - (nu + count) / 2 * pt.log1p(distance / nu)
     return pt.switch(pt.isnan(log_det) | (nu <= 0), -np.inf, logp)
 
 
-def _normal_rest(y: Variable, seen: np.ndarray, mean: Variable, cov: Variable, stretch: Any = 1) -> Variable:
+def _normal_rest(
+    y: Variable, seen: np.ndarray, mean: Variable, cov: Variable, stretch: Any = 1
+) -> Variable:
     """Matheron's rule: move an unconditional draw by its regression on the observed part."""
     draw = mean + stretch * pm.MvNormal.dist(np.zeros(seen.shape), cov)
     white, root = _whitened(y - draw, seen, cov)
     return draw + pt.matvec(cov, pt.linalg.solve_triangular(root.mT, white, lower=False, b_ndim=1))
 
 
-def _student_rest(y: Variable, seen: np.ndarray, nu: Variable, mean: Variable, cov: Variable) -> Variable:
+def _student_rest(
+    y: Variable, seen: np.ndarray, nu: Variable, mean: Variable, cov: Variable
+) -> Variable:
     distance, _, count = _elliptical(y, seen, mean, cov)
     stretch = pt.sqrt((nu + distance) / pm.ChiSquared.dist(nu + count))
     return _normal_rest(y, seen, mean, cov, stretch[..., None])

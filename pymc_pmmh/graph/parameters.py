@@ -10,11 +10,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
 from pymc_pmmh.process.tracing import detached, in_order, rebuild, substitute
 from pymc_pmmh.process.values import Values
 
-MAX_PARAMETERS = 2_000
+MAX_PARAMETERS = 1_000
+ELEMENTWISE = ("log", "logodds", "interval", "log_exp_m1", "circular")
 
 
 def _spans(shapes: Sequence[tuple[int, ...]]) -> list[slice]:
@@ -73,6 +75,13 @@ class Parameters:
         kinds = [not variable.dtype.startswith("float") for variable in self.value_vars]
         return np.repeat(kinds, [math.prod(shape) for shape in self.value_shapes]).astype(bool)
 
+    @cached_property
+    def default_position(self) -> np.ndarray:
+        """Where PyMC starts a chain if it is given no initial values."""
+        return np.concatenate(
+            [[], *(np.ravel(self.trial[self.unconstrained(rv)]) for rv in self.rvs)]
+        )
+
     def unconstrained(self, rv: Variable, value: Variable | None = None) -> Variable:
         """What PyMC stores for a free variable, from natural-scale values."""
         value = self.stand_ins[rv] if value is None else value
@@ -80,7 +89,9 @@ class Parameters:
             return value
         return transform.forward(value, *rebuild(rv.owner.inputs, self.stand_ins))
 
-    def compile(self, outputs: Sequence[Variable], extra: Sequence[Variable] = ()) -> Callable[..., Any]:
+    def compile(
+        self, outputs: Sequence[Variable], extra: Sequence[Variable] = ()
+    ) -> Callable[..., Any]:
         """A function of natural-scale θ, and of any further inputs."""
         theta = pt.dvector("theta")
         outputs = substitute(outputs, _unpack(theta, self.inputs, self.shapes))
@@ -93,7 +104,10 @@ class Parameters:
         values = _unpack(position, self.value_vars, self.value_shapes)
         natural, log_jacobian = {}, pt.constant(0.0, dtype="float64")
         for rv in in_order(self.rvs):
-            value, transform = values[self.model.rvs_to_values[rv]], self.model.rvs_to_transforms[rv]
+            value, transform = (
+                values[self.model.rvs_to_values[rv]],
+                self.model.rvs_to_transforms[rv],
+            )
             if transform is not None:
                 inputs = substitute(rebuild(rv.owner.inputs, self.stand_ins), natural)
                 log_jacobian += transform.log_jac_det(value, *inputs).sum()
@@ -123,10 +137,33 @@ class Parameters:
     def unconstrain(self, theta: np.ndarray) -> np.ndarray:
         return self._unconstrain(theta)[0]
 
+    def influence(self) -> list[tuple[slice, np.ndarray]]:
+        """Stretches of a position, each with the elements of θ that it may change."""
+        natural, _ = self._natural(pt.dvector())
+        found = []
+        for rv, own, span in zip(self.rvs, self.value_spans, self.spans.values(), strict=True):
+            # The bounds of another variable's transform may depend on this one.
+            value = natural[self.stand_ins[rv]]
+            moved = [
+                s
+                for v, s in self.spans.items()
+                if natural[v] is not value and value in ancestors([natural[v]])
+            ]
+            if moved or getattr(self.model.rvs_to_transforms[rv], "name", "log") not in ELEMENTWISE:
+                found.append((own, np.r_[span, *moved]))
+            else:
+                found += [
+                    (slice(i, i + 1), np.array([span.start + i - own.start]))
+                    for i in range(own.start, own.stop)
+                ]
+        return found
+
     def to_point(self, theta: np.ndarray) -> dict[str, Any]:
         """θ as users' functions see it."""
         layout = zip(self.rvs, self.spans.values(), self.shapes, strict=True)
-        return {rv.name: theta[span].reshape(shape).astype(rv.dtype)[()] for rv, span, shape in layout}
+        return {
+            rv.name: theta[span].reshape(shape).astype(rv.dtype)[()] for rv, span, shape in layout
+        }
 
     def from_point(self, point: Mapping[str, Any]) -> np.ndarray:
         theta = np.empty(self.size)

@@ -8,11 +8,10 @@ from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.basic import MakeVector, ScalarFromTensor
 from pytensor.tensor.math import All
 
-from pymc_pmmh.process.tracing import rebuild
+from pymc_pmmh.process.tracing import copied, rebuild
 
 
 def prepare(outputs: Sequence[Variable], invalid: float = np.nan) -> list[Variable]:
@@ -33,10 +32,7 @@ def prepare(outputs: Sequence[Variable], invalid: float = np.nan) -> list[Variab
             return open_nested(node, lambda inner: check_each(inner) or inline(inner))
         return None
 
-    outputs = rebuild(outputs, {}, check_each)
-    # The rewriter works in place, on a copy that must keep the inputs that we know by identity.
-    roots = {root: root for root in graph_inputs(outputs)}
-    outputs = rebuild(outputs, roots, lambda node: node.clone().outputs)
+    outputs = copied(rebuild(outputs, {}, check_each))
     outputs = rewrite_graph(outputs, include=("canonicalize", "stabilize"))
     return rebuild(outputs, {}, inline)
 
@@ -54,5 +50,9 @@ def _conditions(condition: Variable) -> list[Variable]:
         return [part for variable in node.inputs for part in _conditions(variable)]
     if node and isinstance(node.op, All) and condition.ndim == 0:
         inner = node.inputs[0]
-        return _conditions(inner) if inner.owner and isinstance(inner.owner.op, MakeVector) else [inner]
+        return (
+            _conditions(inner)
+            if inner.owner and isinstance(inner.owner.op, MakeVector)
+            else [inner]
+        )
     return [pt.as_tensor(condition)]

@@ -117,11 +117,15 @@ def _elemwise(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
         # A row does not read the branch that it does not take, which may be at another time.
         taken = np.asarray(condition.value) != 0
         yes, no = (np.where(rows, flat, -1) for rows in (taken, ~taken))
-        return switch(condition, _broadcast(s, node, inputs[1], yes), _broadcast(s, node, inputs[2], no))
+        return switch(
+            condition, _broadcast(s, node, inputs[1], yes), _broadcast(s, node, inputs[2], no)
+        )
     args = [_broadcast(s, node, v, flat) for v in inputs]
     if all(arg.known for arg in args):
         with np.errstate(invalid="ignore"):
-            known = [np.asarray(arg.value).astype(v.dtype) for arg, v in zip(args, inputs, strict=True)]
+            known = [
+                np.asarray(arg.value).astype(v.dtype) for arg, v in zip(args, inputs, strict=True)
+            ]
         return constant(s.trial[Elemwise(node.op.scalar_op)(*known)])
     return scalar_op(node, args, s.env)
 
@@ -134,7 +138,10 @@ def _join(s: Scalariser, node: Apply, flat: Flat) -> Expr:
 
     sources, where = s.once(node, layout)
     source = np.where(flat >= 0, sources.flat[flat], -1)
-    parts = {k: s.pick(node.inputs[k], where, np.where(source == k, flat, -1)) for k in set(source) - {-1}}
+    parts = {
+        k: s.pick(node.inputs[k], where, np.where(source == k, flat, -1))
+        for k in set(source) - {-1}
+    }
     return choose(parts, source)  # type: ignore[arg-type]
 
 
@@ -182,20 +189,26 @@ def _variable_index(s: Scalariser, node: Apply, flat: Flat) -> Expr:
         # Indexing an array that counts along this axis shows which index each output element uses.
         counting = np.arange(own.size).reshape(-1, *[1] * (ids.ndim - axis - 1))
         counting = np.broadcast_to(counting, (*ids.shape[:axis], own.size, *ids.shape[axis + 1 :]))
-        index = s.pick(indices[i], np.asarray(counting[_concrete(s, indices, zeros | {i: own})]), flat)
+        index = s.pick(
+            indices[i], np.asarray(counting[_concrete(s, indices, zeros | {i: own})]), flat
+        )
         index = switch(apply("lt", index, 0), index + length, index)
         if not index.known:
             unknown.append((index, length, stride))
             continue
         position = np.asarray(index.value, int)
         if ((base >= 0) & ((position < 0) | (position >= length))).any():
-            raise IndexError(f"index {position.max()} is out of bounds for an axis of size {length}")
+            raise IndexError(
+                f"index {position.max()} is out of bounds for an axis of size {length}"
+            )
         base = np.where(base >= 0, base + position * stride, -1)
     if not unknown:
         return s.element(array, base)
 
     if math.prod(length for _, length, _ in unknown) > UNROLL and s.is_shared(array):
-        inside = fold("and", (apply("and", apply("ge", i, 0), apply("lt", i, n)) for i, n, _ in unknown))
+        inside = fold(
+            "and", (apply("and", apply("ge", i, 0), apply("lt", i, n)) for i, n, _ in unknown)
+        )
         offset = switch(inside, fold("add", (index * stride for index, _, stride in unknown)), 0)
         return switch(inside, s.look_up(array, base, offset), np.nan)
     result = constant(np.nan)
@@ -212,7 +225,9 @@ def _along_axes(s: Scalariser, node: Apply, flat: Flat) -> list[Expr]:
     ids = s.ids(node.inputs[0])
     axes = range(ids.ndim) if node.op.axis is None else node.op.axis
     ids = np.moveaxis(ids, list(axes), range(len(axes)))
-    return [s.pick(node.inputs[0], np.asarray(ids[i]), flat) for i in np.ndindex(ids.shape[: len(axes)])]
+    return [
+        s.pick(node.inputs[0], np.asarray(ids[i]), flat) for i in np.ndindex(ids.shape[: len(axes)])
+    ]
 
 
 def _reduce(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
@@ -225,7 +240,10 @@ def _argmax(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     best, *others = _along_axes(s, node, flat)
     result = constant(0)
     for position, value in enumerate(others, 1):
-        result, best = switch(apply("gt", value, best), position, result), apply("maximum", value, best)
+        result, best = (
+            switch(apply("gt", value, best), position, result),
+            apply("maximum", value, best),
+        )
     return result
 
 
@@ -234,7 +252,11 @@ def _accumulate(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     stride = math.prod(ids.shape[axis + 1 :])
     position = np.where(flat >= 0, flat // stride % ids.shape[axis], -1)
     terms = [
-        switch(k <= position, s.element(node.inputs[0], np.where(k <= position, flat + (k - position) * stride, -1)), identity)
+        switch(
+            k <= position,
+            s.element(node.inputs[0], np.where(k <= position, flat + (k - position) * stride, -1)),
+            identity,
+        )
         for k in range(position.max() + 1)
     ]
     return fold(node.op.mode, terms)
@@ -253,14 +275,20 @@ def _dot(s: Scalariser, node: Apply, flat: Flat) -> Expr:
             used = used & (np.ravel(s.trial[variable])[line] != 0)
     order = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max()]
     lines = [np.take_along_axis(np.where(used, line, -1), order, axis=1) for line in lines]
-    factors = [[s.element(v, k) for k in line.T] for v, line in zip(node.inputs, lines, strict=True)]
+    factors = [
+        [s.element(v, k) for k in line.T] for v, line in zip(node.inputs, lines, strict=True)
+    ]
     terms = zip(lines[0].T, *factors, strict=True)
     return fold("add", [0, *(switch((k >= 0) | (flat < 0), a * b, 0) for k, a, b in terms)])
 
 
 def _matrix(s: Scalariser, node: Apply, op: Any, flat: Flat) -> Expr:
     """Linear algebra, unrolled over the core axes."""
-    ndims = [len(axes) for axes in node.op.inputs_sig] if op is not node.op else [v.ndim for v in node.inputs]
+    ndims = (
+        [len(axes) for axes in node.op.inputs_sig]
+        if op is not node.op
+        else [v.ndim for v in node.inputs]
+    )
     batch_ndim, output = node.inputs[0].ndim - ndims[0], s.shape(node.outputs[0])
     batch, core = output[:batch_ndim], output[batch_ndim:]
     place = np.where(flat >= 0, flat // math.prod(core), -1)
@@ -269,7 +297,9 @@ def _matrix(s: Scalariser, node: Apply, op: Any, flat: Flat) -> Expr:
         args = [s.core(v, n, batch, place) for v, n in zip(node.inputs, ndims, strict=True)]
         return list(MATRIX_RULES[type(op)](op, *args).flat)
 
-    return choose(s.once((node, place.tobytes()), solve), np.where(flat >= 0, flat % math.prod(core), -1))
+    return choose(
+        s.once((node, place.tobytes()), solve), np.where(flat >= 0, flat % math.prod(core), -1)
+    )
 
 
 def _cholesky(op: Cholesky, matrix: np.ndarray) -> np.ndarray:

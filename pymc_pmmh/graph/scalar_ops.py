@@ -50,6 +50,8 @@ def scalar_op(node: Apply, args: Sequence[Expr], env: Environment) -> Expr | Non
     module, _, function = (getattr(op, "nfunc_spec", None) or [""])[0].rpartition(".")
     if module != "scipy.special" or not hasattr(cython_special, function):
         return None
-    found = wrap_cython_function(getattr(cython_special, function), np.float64, [np.float64] * len(args))
+    found = wrap_cython_function(
+        getattr(cython_special, function), np.float64, [np.float64] * len(args)
+    )
     address = get_cython_function_address(found.module_name, found.capi_name)
     return Expr("special", [env.add_address(address), *args])

@@ -85,8 +85,14 @@ class Scalariser:
                 for argument in node.inputs:
                     found |= self._depends.get(argument, Depends.NOTHING)
                 if isinstance(node.op, Shape | Shape_i):
-                    found = found if Depends.RAGGED in found and Depends.PARTICLE not in found else Depends.NOTHING
-                elif isinstance(node.op, Draw) or any(isinstance(v.type, RandomType) for v in node.inputs):
+                    found = (
+                        found
+                        if Depends.RAGGED in found and Depends.PARTICLE not in found
+                        else Depends.NOTHING
+                    )
+                elif isinstance(node.op, Draw) or any(
+                    isinstance(v.type, RandomType) for v in node.inputs
+                ):
                     found |= Depends.PARTICLE
                 elif any(self._depends.get(v) for v in rules.shape_inputs(node)):
                     found |= Depends.RAGGED
@@ -217,7 +223,9 @@ class Scalariser:
 
         return rules.choose(self.once(variable, whole_output), flat)
 
-    def _call_back(self, function: callbacks.Batched, args: list[np.ndarray], size: int) -> list[Expr]:
+    def _call_back(
+        self, function: callbacks.Batched, args: list[np.ndarray], size: int
+    ) -> list[Expr]:
         callback = callbacks.Callback(function, [arg.shape for arg in args], size)
         self.env.callbacks.append(callback)
         self.sites += 1

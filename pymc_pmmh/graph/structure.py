@@ -41,8 +41,14 @@ def variable_names(variables: Any) -> list[str]:
 def data_checksum(model: pm.Model) -> int:
     """A digest of the model's data that does not depend on the order of its variables."""
     values = Values({})
-    graphs = [*model.basic_RVs, *model.potentials, *map(model.rvs_to_values.get, model.observed_RVs)]
-    templates = [v.owner.op.template for v in model.basic_RVs if isinstance(v.owner.op, MarkovProcessRV)]
+    graphs = [
+        *model.basic_RVs,
+        *model.potentials,
+        *map(model.rvs_to_values.get, model.observed_RVs),
+    ]
+    templates = [
+        v.owner.op.template for v in model.basic_RVs if isinstance(v.owner.op, MarkovProcessRV)
+    ]
     graphs += [graph for t in templates for graph in (t.times, t.t0, *t.init, *t.step)]
     digests = set()
     for root in graph_inputs(graphs):
@@ -66,7 +72,9 @@ class Structure:
         for rv in in_order(model.free_RVs):
             self.trial.known[self.stand_ins[rv]] = self._trial_value(rv)
 
-        terms = [t for rv in model.observed_RVs for t in observed_terms(rv, self.stand_ins, self.trial)]
+        terms = [
+            t for rv in model.observed_RVs for t in observed_terms(rv, self.stand_ins, self.trial)
+        ]
         penalties = []
         for potential in model.potentials:
             [logp] = rebuild([potential], self.stand_ins)
@@ -107,7 +115,9 @@ class Structure:
         dist = detached(rv, self.stand_ins)
         if isinstance(dist.owner.op, MarkovProcessRV):
             process = dist.owner.op.dynamics(dist.owner.inputs)
-            check_times(process.name, self.trial[process.times], self.trial[process.t0], process.max_dt)
+            check_times(
+                process.name, self.trial[process.times], self.trial[process.t0], process.max_dt
+            )
             shape = self.trial.shape(process.times)[not process.is_panel :]
             return np.zeros(shape + process.states[rv.index].type.shape, rv.dtype)
         try:
@@ -124,7 +134,9 @@ class Structure:
         read = set(walk([graph], inputs))
         return [rv for rv in rvs if self.stand_ins[rv] in read]
 
-    def _find_imputed(self, terms: Sequence[Term], penalties: Sequence[Variable]) -> dict[Variable, Variable]:
+    def _find_imputed(
+        self, terms: Sequence[Term], penalties: Sequence[Variable]
+    ) -> dict[Variable, Variable]:
         """A draw for each variable that PyMC made of missing data, unless it is a missing covariate."""
         imputed, named = {}, self.model.named_vars
         readers = {term.name: term.logp for term in terms}
@@ -169,7 +181,9 @@ class Structure:
             links.append({*self._free(rv.name, "latent"), *parents})
         groups: list[set[Variable]] = []
         for link in links:
-            groups = [g for g in groups if not g & link] + [link.union(*(g for g in groups if g & link))]
+            groups = [g for g in groups if not g & link] + [
+                link.union(*(g for g in groups if g & link))
+            ]
 
         parts = []
         for group in sorted(groups, key=lambda group: min(rv.name for rv in group)):
@@ -182,6 +196,9 @@ class Structure:
                 )
             nodes = {rv.owner: self._free(rv.name, "latent") for rv in self.latents if rv in group}
             with self.model:
-                options = [readings(v, self.stand_ins, self.trial, guided.get(v[0])) for v in nodes.values()]
+                options = [
+                    readings(v, self.stand_ins, self.trial, guided.get(v[0]))
+                    for v in nodes.values()
+                ]
             parts.append(Part(options, own_terms))
         return parts

@@ -71,7 +71,9 @@ class System:
             self.size += sum(math.prod(state.type.shape) for state in latent.dynamics.states)
         self.timeline: Timeline = timeline(latents, trial, first_index)
         self.units = len(self.timeline.kept)
-        self.lowest_reader, self.highest_reader = np.full((2, parameters.size), [[self.units], [-1]])
+        self.lowest_reader, self.highest_reader = np.full(
+            (2, parameters.size), [[self.units], [-1]]
+        )
         """For each element of θ, the first and the last unit that reads it."""
 
         scored = [self._read_term(term) for term in terms]
@@ -131,11 +133,15 @@ class System:
                 found[needed] = here[needed]
             return load("source", cells.component.flat[np.where(index >= 0, index, index.max())])
 
-        readers = {parameters.stand_ins[rv]: partial(read, cells) for rv, cells in self.cells.items()}
+        readers = {
+            parameters.stand_ins[rv]: partial(read, cells) for rv, cells in self.cells.items()
+        }
         scalariser = Scalariser(self.env, readers)
         logp = scalariser.element(prepare([term.logp], invalid=-np.inf)[0], flat)
         if scalariser.noises or scalariser.sites > len(self.env.callbacks):
-            raise ValueError(f"The density of '{term.name}' depends on a draw that the model does not name.")
+            raise ValueError(
+                f"The density of '{term.name}' depends on a draw that the model does not name."
+            )
         rows = Rows(term, flat, np.maximum(unit, 0), np.maximum(time, 0))
         if np.isnan(self.timeline.times[rows.unit, rows.time]).any():
             raise ValueError(f"'{term.name}' has data where the `times` of {self.name} are NaN.")
@@ -163,12 +169,17 @@ class System:
             moves[steps, ROW] = kernel.row_addresses(np.arange(len(steps)))
         calls = [np.empty((0, 3), np.int64)]
         for rows, kernel in zip(self.rows, self._term_kernels, strict=True):
-            step, addresses = self.timeline.kept[rows.unit, rows.time], kernel.row_addresses(np.arange(len(rows.flat)))
+            step, addresses = (
+                self.timeline.kept[rows.unit, rows.time],
+                kernel.row_addresses(np.arange(len(rows.flat))),
+            )
             calls.append(np.column_stack([step, np.full(len(step), kernel.address), addresses]))
         terms = np.concatenate(calls)
         terms = terms[np.argsort(terms[:, 0], kind="stable")]
         first_term = np.searchsorted(terms[:, 0], np.arange(len(moves) + 1))
-        return Plan(self.env.new_array(), first_step, moves, first_term, terms[:, 1:].copy(), self.size)
+        return Plan(
+            self.env.new_array(), first_step, moves, first_term, terms[:, 1:].copy(), self.size
+        )
 
     @property
     def _steps(self) -> list[np.ndarray]:
@@ -185,4 +196,6 @@ class System:
     def costs(self) -> tuple[float, float]:
         """Rough nanoseconds for one particle, over all units: of its moves, and of its data."""
         moves = sum(len(s) * k.cost for s, k in zip(self._steps, self._kernels, strict=False))
-        return moves, sum(len(r.flat) * k.cost for r, k in zip(self.rows, self._term_kernels, strict=True))
+        return moves, sum(
+            len(r.flat) * k.cost for r, k in zip(self.rows, self._term_kernels, strict=True)
+        )

@@ -29,12 +29,15 @@ def look_kernel(logged: tuple[bool, ...], noises: int) -> Kernel:
     states = [load("source", i) for i in range(size)]
     states = [apply("log", x) if log else x for x, log in zip(states, logged, strict=True)]
     m = [_finite(x * c["scale"][i] - c["offset"][i], 1e100) for i, x in enumerate(states)]
-    slopes = [c["q"][i] - m[i] * (c["Q"][i, i] * 0.5) - dot(c["Q"][i, :i], m[:i]) for i in range(size)]
+    slopes = [
+        c["q"][i] - m[i] * (c["Q"][i, i] * 0.5) - dot(c["Q"][i, :i], m[:i]) for i in range(size)
+    ]
     # Far from the reference the parabola means nothing, and its size would swamp the weights' digits.
     outlook = apply("minimum", apply("maximum", _finite(dot(slopes, m), np.inf), -1e6), 1e6)
     outputs = {size + j: _finite(c["v"][j] - dot(c["V"][j], m), 1e100) for j in range(noises)}
     return write_kernel(
-        {0: -outlook, **outputs, size + noises: load("source", size + noises) + outlook}, "The guide"
+        {0: -outlook, **outputs, size + noises: load("source", size + noises) + outlook},
+        "The guide",
     )
 
 

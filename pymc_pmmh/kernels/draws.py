@@ -12,7 +12,7 @@ import numpy as np
 
 from pymc_pmmh.kernels.elementary import exp, log, log1p, stirling_error
 from pymc_pmmh.kernels.native import LANES, VECTOR, inline, routine, stack, where
-from pymc_pmmh.kernels.random import normal_pair, split, uniform
+from pymc_pmmh.kernels.random import normal, split, uniform
 
 INVERSION_LIMIT = 40.0
 """The mean from which rejection takes over."""
@@ -89,12 +89,12 @@ def _try_poisson(mean: float, u: float, v: float) -> float:
 
 
 @inline
-def _try_gamma(shape: float, normal: float, v: float) -> float:
+def _try_gamma(shape: float, z: float, v: float) -> float:
     """One attempt of Marsaglia and Tsang's method (2000), for shape >= 1."""
     d = shape - 1.0 / 3.0
-    x = normal / math.sqrt(9.0 * d)
+    x = z / math.sqrt(9.0 * d)
     excess = x * (3.0 + x * (3.0 + x))
-    accepted = log(v) < 0.5 * normal * normal + d * (3.0 * log1p(x) - excess)
+    accepted = log(v) < 0.5 * z * z + d * (3.0 * log1p(x) - excess)
     return where(accepted, d * (1.0 + x) ** 3, PENDING)
 
 
@@ -120,7 +120,7 @@ def _rejection(kind: int) -> Any:
                 elif kind == POISSON:
                     tried[i] = _try_poisson(a[i], uniform(key, i) - 0.5, v)
                 else:
-                    tried[i] = _try_gamma(a[i], normal_pair(key, i)[0], v)
+                    tried[i] = _try_gamma(a[i], normal(key, i), v)
             count, pending = pending, 0
             for i in range(count):
                 out[int(lane[i])] = tried[i]

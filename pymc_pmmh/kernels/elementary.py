@@ -14,10 +14,22 @@ HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 ROUNDER = 1.5 * 2**52
 ONE_BITS, ROOT_HALF_BITS = (int(np.float64(x).view(np.int64)) for x in (1, 0.5**0.5))
 
-EXP_SERIES = tuple(1 / math.factorial(k) for k in range(2, 14))
-ATANH_SERIES = tuple(2 / k for k in range(3, 23, 2))
-SINE_SERIES = tuple((-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11))
-ERF_SERIES = tuple(2 * (-1) ** k / (math.factorial(k) * (2 * k + 1) * math.pi**0.5) for k in range(13))
+
+def _economised(series: list[float], low: float, high: float, terms: int) -> tuple[float, ...]:
+    """Shorten a power series on an interval by dropping its highest Chebyshev polynomials."""
+    power = np.polynomial.Polynomial
+    tail = power([0] * terms + series[terms:]).convert([low, high], np.polynomial.Chebyshev)
+    return tuple((series[:terms] + tail.truncate(terms).convert(kind=power).coef).tolist())
+
+
+EXP_SERIES = _economised([1 / math.factorial(k) for k in range(2, 16)], -0.347, 0.347, 10)
+ATANH_SERIES = _economised([2 / k for k in range(3, 29, 2)], 0, 0.0295, 7)
+SINE_SERIES = _economised(
+    [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(13)], 0, 0.25, 8
+)
+ERF_SERIES = tuple(
+    2 * (-1) ** k / (math.factorial(k) * (2 * k + 1) * math.pi**0.5) for k in range(13)
+)
 STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 # A Chebyshev interpolant of (1 + 2x) erfcx(x) on x >= 0, in powers of (x - 4) / (x + 4).
 ERFCX_SERIES = (
@@ -31,32 +43,31 @@ ERFCX_SERIES = (
 
 
 @inline
-def _power_of_two(exponent: float) -> float:
-    return from_bits(to_bits(exponent + (ROUNDER + 1023)) << 52)
-
-
-@inline
-def _reduce(x: float) -> tuple[float, float]:
-    """Return k and r with exp(x) = 2**k (1 + r)."""
-    k = (x * (1 / math.log(2)) + ROUNDER) - ROUNDER
-    r = (x - k * LN2_HIGH) - k * LN2_LOW
-    return k, r + r * r * polynomial(r, EXP_SERIES)
+def _reduce(x: float) -> tuple[float, float, float]:
+    """Return r, a and b with exp(x) = (1 + r) a b. Two powers of 2 reach subnormals and infinity."""
+    x = where(x > 710.0, 710.0, x)
+    shifted = x * (1 / math.log(2)) + (ROUNDER + 2046)
+    k, bits = shifted - (ROUNDER + 2046), to_bits(shifted)
+    r, half = (x - k * LN2_HIGH) - k * LN2_LOW, high_bits(bits, 1)
+    return (
+        r + r * r * polynomial(r, EXP_SERIES),
+        from_bits(half << 52),
+        from_bits((bits - half) << 52),
+    )
 
 
 @inline
 def exp(x: float) -> float:
+    r, a, b = _reduce(where(x < -746.0, -746.0, x))
     # Underflow is chosen, not computed: arithmetic that ends in a subnormal is slow on some CPUs.
-    vanishes = x < -746.0
-    k, r = _reduce(where(vanishes, 0.0, where(x > 710.0, 710.0, x)))
-    half = np.floor(0.5 * k)  # Two factors reach subnormals and infinity, where one would not.
-    return where(vanishes, 0.0, (1.0 + r) * _power_of_two(half) * _power_of_two(k - half))
+    return (r * a + a) * where(x < -746.0, 0.0, b)
 
 
 @inline
 def expm1(x: float) -> float:
-    k, r = _reduce(where(x < -40.0, -40.0, where(x > 710.0, 710.0, x)))
-    scale = _power_of_two(k - 1.0)
-    return where(k == 0.0, r, 2.0 * (scale * r + (scale - 0.5)))
+    r, a, b = _reduce(where(x < -40.0, -40.0, x))
+    inverse = from_bits((2046 << 52) - to_bits(b))
+    return (r * a + (a - inverse)) * b
 
 
 @inline
@@ -133,7 +144,9 @@ def gammaln(x: float) -> float:
     small, pair = a < 8.0, a * (a + 7.0)
     rising = where(small, pair * (pair + 6.0) * (pair + 10.0) * (pair + 12.0), 1.0)
     a = where(small, a + 8.0, a)
-    stirling = (a - 0.5) * (log_of_normal(a, 0.0) - 1.0) + (HALF_LOG_TWO_PI - 0.5) + stirling_error(a)
+    stirling = (
+        (a - 0.5) * (log_of_normal(a, 0.0) - 1.0) + (HALF_LOG_TWO_PI - 0.5) + stirling_error(a)
+    )
     reflection = abs(sin_pi(x - np.rint(x))) * (1 / math.pi)
     result = stirling - log(where(x > 0.0, rising, rising / reflection))
     return where(abs(x) == np.inf, np.inf, where(x > 0.0, result, -result))
@@ -158,4 +171,6 @@ def erfc(x: float) -> float:
 
 @inline
 def erf(x: float) -> float:
-    return where(abs(x) < 0.5, x * polynomial(x * x, ERF_SERIES), math.copysign(1.0 - erfc(abs(x)), x))
+    return where(
+        abs(x) < 0.5, x * polynomial(x * x, ERF_SERIES), math.copysign(1.0 - erfc(abs(x)), x)
+    )

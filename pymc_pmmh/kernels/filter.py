@@ -103,7 +103,9 @@ def _run(
             fill(scores[:count], 0.0)
         copy(scores, log_weights)
 
-        coefficients = np.int64(twist.coefficients.ctypes.data) + step * twist.coefficients.strides[0]
+        coefficients = (
+            np.int64(twist.coefficients.ctypes.data) + step * twist.coefficients.strides[0]
+        )
         if twisted:
             for noise in range(rows - 1 - size):
                 fill(frame[size + noise], twist.coefficients[step, noise])
@@ -187,7 +189,9 @@ def sweep(
     """Run whole units, and trace their selected paths if `lineage` has room for them."""
     for unit in range(start, stop):
         first, last = plan.first_step[unit], plan.first_step[unit + 1]
-        log_z[unit], _ = _run(plan, twist, memory, unit, seeds[unit], 0, last - first, 0.0, no_report)
+        log_z[unit], _ = _run(
+            plan, twist, memory, unit, seeds[unit], 0, last - first, 0.0, no_report
+        )
         picks[unit] = memory.parents[-1, 0]
         if lineage.size and log_z[unit] > -np.inf:
             backtrack(memory, 0, last - first, picks[unit], lineage[first:last])

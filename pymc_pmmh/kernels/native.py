@@ -1,5 +1,6 @@
 """Numba settings, and the few machine operations that Numba does not offer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 # Only fused multiply-adds are allowed: reassociation would undo the rounding tricks in `exp`.
 # No kernel allocates, so reference counts, which cost more than a step of 8 particles, are off.
@@ -76,10 +78,29 @@ def stack(_: Any, size: Any) -> Any:
     return _FLOATS(size), emit
 
 
+@intrinsic(prefer_literal=True)
+def stack_array(_: Any, *shape: Any) -> Any:
+    """A small array on the stack."""
+    if not all(isinstance(length, types.IntegerLiteral) for length in shape):
+        return None
+    kind, lengths = types.Array(types.float64, len(shape), "C"), [n.literal_value for n in shape]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        strides = [cgutils.intp_t(8 * math.prod(lengths[i + 1 :])) for i in range(len(lengths))]
+        data = cgutils.alloca_once(builder, ir.DoubleType(), size=math.prod(lengths))
+        array = context.make_array(kind)(context, builder)
+        populate_array(array, data, [cgutils.intp_t(n) for n in lengths], strides, 8, None)
+        return array._getvalue()
+
+    return kind(types.StarArgTuple.from_types(shape)), emit
+
+
 @intrinsic
 def shift(_: Any, pointer: Any, offset: Any) -> Any:
     """Pointer arithmetic."""
-    return pointer(pointer, types.int64), lambda _c, builder, _s, args: builder.gep(args[0], args[1:])
+    return pointer(pointer, types.int64), lambda _c, builder, _s, args: builder.gep(
+        args[0], args[1:]
+    )
 
 
 @intrinsic

@@ -37,20 +37,28 @@ def uniform(key: int, position: int) -> float:
 
 
 @inline
-def normal_pair(key: int, position: int) -> tuple[float, float]:
-    """Two standard normal draws by Box and Muller's method, from positions 2n and 2n + 1."""
-    radius = math.sqrt(-2.0 * log_of_normal(uniform(key, 2 * position), 0.0))
-    bits = split(key, 2 * position + 1)
-    angle = _fraction(bits) - 0.5
-    # The angle covers half the circle; a bit that it did not use picks the half.
-    signed = from_bits(to_bits(radius) | (bits << 63))
-    return radius * sin_pi(angle), signed * sin_pi(0.5 - abs(angle))
+def _radius(u: float) -> float:
+    return math.sqrt(-2.0 * log_of_normal(u, 0.0))
+
+
+@inline
+def normal(key: int, position: int) -> float:
+    """A standard normal draw, from positions 2n and 2n + 1."""
+    return _radius(uniform(key, 2 * position)) * sin_pi(uniform(key, 2 * position + 1) - 0.5)
 
 
 @routine
 def fill_normal(out: np.ndarray, key: int) -> None:
-    """Fill a flat array of even length with standard normal draws."""
+    """Fill a flat array of even length with standard normal draws, by Box and Muller's method."""
     half = out.size // 2
     first, second = out[:half], out[half:]
+    # Three short loops overlap their iterations, where one long one would wait on itself.
+    for i in range(out.size):
+        out[i] = from_bits(split(key, i))
     for i in range(half):
-        first[i], second[i] = normal_pair(key, i)
+        first[i] = _radius(_fraction(to_bits(first[i])))
+    for i in range(half):
+        radius, bits = first[i], to_bits(second[i])
+        # The angle covers half the circle; a bit that it did not use picks the half.
+        angle, signed = _fraction(bits) - 0.5, from_bits(to_bits(radius) | (bits << 63))
+        first[i], second[i] = radius * sin_pi(angle), signed * sin_pi(0.5 - abs(angle))

@@ -33,7 +33,9 @@ def exponentiate(log_weights: np.ndarray, weights: np.ndarray) -> tuple[float, f
 
 
 @routine
-def systematic(weights: np.ndarray, total: float, u: float, count: int, parents: np.ndarray) -> None:
+def systematic(
+    weights: np.ndarray, total: float, u: float, count: int, parents: np.ndarray
+) -> None:
     """Fill `parents[:count]` by systematic resampling, for u in [0, 1). One more slot is scratch.
 
     Each particle marks where its offspring would begin, and is overwritten if it has none. A

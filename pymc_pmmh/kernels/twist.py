@@ -15,11 +15,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import carray
 
 from pymc_pmmh.kernels.elementary import exp, log
 from pymc_pmmh.kernels.filter import QUIET_MOVE, QUIET_ROW, Plan, fill, weigh
-from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack
+from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack_array
 
 REACH = math.sqrt(3)
 """Three points this many spreads apart give the least-squares parabola under a Gaussian."""
@@ -108,18 +107,16 @@ def fitter(d: int, k: int) -> Any:
     """The fit for a state of size d and k noises. Fixed sizes let LLVM unroll the algebra."""
     ends = np.cumsum([math.prod(shape) for shape in layout(d, k).values()]).tolist()
     at_scale, at_offset, at_q, at_Q, at_v, at_V, at_L, at_defence, _ = ends
-    dd, dk = d * d, d * k
 
     @entry
     def fit(
-        plan: Plan, reference: np.ndarray, look_ahead: bool, logged: np.ndarray,
+        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, logged: np.ndarray,
         move_points: np.ndarray, data_points: np.ndarray, before: np.ndarray, after: np.ndarray,
         probe: np.ndarray, coefficients: np.ndarray,
     ) -> None:  # fmt: skip
-        p, m = carray(stack(d), d), carray(stack(d), d)
-        P, A, work = carray(stack(dd), (d, d)), carray(stack(dd), (d, d)), carray(stack(dd), (d, d))
-        B, PB = carray(stack(dk), (d, k)), carray(stack(dk), (d, k))
-        for unit in range(plan.first_step.size - 1):
+        p, m, B, PB = stack_array(d), stack_array(d), stack_array(d, k), stack_array(d, k)
+        P, A, work = stack_array(d, d), stack_array(d, d), stack_array(d, d)
+        for unit in range(start, stop):
             first, last = plan.first_step[unit], plan.first_step[unit + 1]
             defence = 1.0 / (last - first + 9)  # Bounds the weights, at a cost that T cannot raise.
             for step in range(last - 1, first - 1, -1):
@@ -141,7 +138,14 @@ def fitter(d: int, k: int) -> Any:
                 for j in range(k):
                     _place(after[d + j], move_points[d + j], here[d + j], False)
                     out[j] = here[d + j, 0]
-                call(plan.moves[step, QUIET_MOVE], plan.env, plan.moves[step, QUIET_ROW], before, after, 0)
+                call(
+                    plan.moves[step, QUIET_MOVE],
+                    plan.env,
+                    plan.moves[step, QUIET_ROW],
+                    before,
+                    after,
+                    0,
+                )
                 for i in range(d):
                     moved = after[i]
                     if logged[i]:

@@ -75,7 +75,9 @@ def MarkovProcess(
     if panel is not None and (dims[:1] != (panel,) or len(dims) < 2):
         raise ValueError(f"`dims` of '{name}' must begin with its panel, '{panel}', and then time.")
     if max_dt is not None and not 0 < max_dt < np.inf:
-        raise ValueError(f"`max_dt` of '{name}' must be a positive number, or None for no substeps.")
+        raise ValueError(
+            f"`max_dt` of '{name}' must be a positive number, or None for no substeps."
+        )
     leading = 1 if panel is None else 2
     lengths = [model.dim_lengths.get(dim) for dim in dims] if shape is None else _as_tuple(shape)
     grid, start = _read_times(name, times, t0, max_dt, [*lengths, None, None][:leading])
@@ -85,7 +87,9 @@ def MarkovProcess(
     keys = tuple(init) if isinstance(init, Mapping) else None
     reset, state_dims = _as_tuple(reset), state_dims or {}
     if unknown := [key for key in (*reset, *state_dims) if key not in (keys or ())]:
-        raise ValueError(f"`reset` or `state_dims` names {unknown}, but '{name}' has no such state.")
+        raise ValueError(
+            f"`reset` or `state_dims` names {unknown}, but '{name}' has no such state."
+        )
     if keys is None:
         names, inits, own_dims, own_lengths = [name], [init], [dims[leading:]], [lengths[leading:]]
     elif len(lengths) > leading or not keys:
@@ -153,7 +157,9 @@ def _read_times(
         raise ValueError(f"The panel of '{name}' must be a dim that the model has coords for.")
     values = Values({})
     found = values.shape(times)
-    wanted = [int(values[pt.as_tensor(n)]) for n in (units, found[-1:][0] if length is None else length)]
+    wanted = [
+        int(values[pt.as_tensor(n)]) for n in (units, found[-1:][0] if length is None else length)
+    ]
     if times.ndim > len(lengths) or found not in (tuple(wanted), tuple(wanted[1:])):
         raise ValueError(
             f"`times` of '{name}' has shape {found}, but its dims or shape ask for {wanted[1]} times"
@@ -189,7 +195,9 @@ def _read_transition(
     label = f"`transition` of '{name}'"
     dtypes = [init.dtype for init in inits]
     while True:
-        states = [pt.tensor(dtype=d, shape=i.type.shape) for d, i in zip(dtypes, inits, strict=True)]
+        states = [
+            pt.tensor(dtype=d, shape=i.type.shape) for d, i in zip(dtypes, inits, strict=True)
+        ]
         step = trace_step(transition, label, keys, states, clock)
         real = [_is_real(out) or d == "float64" for out, d in zip(step, dtypes, strict=True)]
         if dtypes == (dtypes := ["float64" if is_real else "int64" for is_real in real]):
@@ -202,7 +210,10 @@ def _read_transition(
     return (
         states,
         [init.astype(state.dtype) for init, state in zip(inits, states, strict=True)],
-        [pt.specify_shape(o, s.type.shape).astype(s.dtype) for o, s in zip(step, states, strict=True)],
+        [
+            pt.specify_shape(o, s.type.shape).astype(s.dtype)
+            for o, s in zip(step, states, strict=True)
+        ],
     )
 
 

@@ -95,7 +95,9 @@ def _rngs(graphs: Sequence[Variable]) -> list[Variable]:
 
 
 def _scan(
-    graphs: Sequence[Variable], sequences: dict[Variable, Variable], carried: dict[Variable, Variable]
+    graphs: Sequence[Variable],
+    sequences: dict[Variable, Variable],
+    carried: dict[Variable, Variable],
 ) -> tuple[list[Variable], dict[Variable, Variable]]:
     """Loop over graphs that draw. The first `len(carried)` of them feed back."""
     rngs = _rngs(graphs)
@@ -121,7 +123,9 @@ def _simulate(process: Dynamics) -> tuple[list[Variable], dict[Variable, Variabl
     latest = [state.type() for state in process.states]
     own_starts = [state.type() for state in process.states]
     previous = {}
-    for state, last, start, reset in zip(process.states, latest, own_starts, process.reset, strict=True):
+    for state, last, start, reset in zip(
+        process.states, latest, own_starts, process.reset, strict=True
+    ):
         value = pt.switch(opens_unit, start, last)
         previous[state] = pt.switch(opens_gap, pt.zeros_like(value), value) if reset else value
     unit = steps.clock.unit
@@ -136,7 +140,9 @@ def _simulate(process: Dynamics) -> tuple[list[Variable], dict[Variable, Variabl
 
     taken = steps.counts.ravel().cumsum().reshape(steps.counts.shape)
     kept = pt.where(steps.counts.cumsum(axis=1) > 0, units + taken - 1, pt.arange(units)[:, None])
-    paths = [pt.concatenate([start, later])[kept] for start, later in zip(starts, moved, strict=True)]
+    paths = [
+        pt.concatenate([start, later])[kept] for start, later in zip(starts, moved, strict=True)
+    ]
     return _in_path_shape(process, paths), init_rngs | step_rngs
 
 
@@ -159,7 +165,9 @@ def _constant_path(op: MarkovProcessRV, rv: Variable, *inputs: Variable) -> Vari
     # Draws are replaced in the template, where the model's own random variables do not show.
     [typical] = without_draws([op.template.init[rv.index]])
     [typical] = substitute([typical], dict(zip(op.stand_ins, inputs, strict=False)))
-    [typical] = _for_each([typical], {process.clock.unit: pt.arange(process.times.shape[0])[:, None]})
+    [typical] = _for_each(
+        [typical], {process.clock.unit: pt.arange(process.times.shape[0])[:, None]}
+    )
     path = pt.broadcast_to(typical, (*process.times.shape, *process.states[rv.index].type.shape))
     return path if process.is_panel else path[0]
 

@@ -73,6 +73,11 @@ def rebuild(
     return [new.get(output, output) for output in outputs]
 
 
+def copied(outputs: Sequence[Variable]) -> list[Variable]:
+    """Graphs on the same inputs that may be changed in place."""
+    return rebuild(outputs, {}, lambda node: node.clone().outputs)
+
+
 def substitute(outputs: Sequence[Variable], values: Mapping[Variable, Any]) -> list[Variable]:
     """Replace variables by others, which are first given the same type."""
     return rebuild(outputs, {old: old.type.filter_variable(new) for old, new in values.items()})
@@ -107,7 +112,9 @@ def call_with_clock(
     for p in parameters:
         required = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         if required and p.name not in clock:
-            raise TypeError(f"{label} asks for `{p.name}`, but may only ask for {', '.join(clock)}.")
+            raise TypeError(
+                f"{label} asks for `{p.name}`, but may only ask for {', '.join(clock)}."
+            )
     asked = {k: v for k, v in clock.items() if takes_all or k in {p.name for p in parameters}}
     # A parentless model catches variables that the function registers, so the real one stays clean.
     with pm.Model(model=None) as scratch:

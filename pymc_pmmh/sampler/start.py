@@ -1,0 +1,82 @@
+"""Finding a state from which a chain can start."""
+
+import numpy as np
+
+from pymc_pmmh.estimators.likelihood import Likelihood, Tuning
+from pymc_pmmh.graph.parameters import Parameters
+from pymc_pmmh.sampler.moves import State
+
+ATTEMPTS = 200
+FIRST_PARTICLES, MOST_PARTICLES = 128, 8192
+SEARCH_BUDGET = 2 * 10**9
+"""Particle steps that the search for a start may take."""
+
+
+def first_state(
+    likelihood: Likelihood, given: np.ndarray, particles: int | None, rng: np.random.Generator
+) -> State:
+    """A state near the given position at which p₀ Ẑ > 0. Only PyMC's default values are jittered."""
+    parameters = likelihood.parameters
+    count = particles or (16 if likelihood.is_iid.all() else FIRST_PARTICLES)
+    fallback = _state(likelihood, given, likelihood.plain(count), rng)
+    if fallback is None:
+        raise ValueError(
+            f"The prior has no density at the start, {parameters.describe(parameters.constrain(given)[2])}. "
+            "Give `initvals` inside its support."
+        )
+    if np.isnan(fallback.lp):
+        raise ValueError(f"The chain cannot start. {likelihood.explain(fallback.estimate)}")
+
+    is_default = np.isclose(given, parameters.default_position, rtol=1e-9, atol=0)
+    if not is_default.any() and fallback.lp > -np.inf:
+        return fallback
+    steps, spent = sum(len(f.system.plan.moves) for f in likelihood.filters), 0
+    for attempt in range(ATTEMPTS):
+        if attempt % 10 == 9 and particles is None:
+            count = min(2 * count, MOST_PARTICLES)
+        reach = (is_default | (attempt >= ATTEMPTS // 4)) * 2.0 ** rng.uniform(0, attempt / 25)
+        position = _jitter(
+            parameters, given, reach * rng.uniform(-1, 1, len(given)), 3 + attempt / 4
+        )
+        state = _state(likelihood, position, likelihood.plain(count), rng)
+        if state is not None and state.lp > -np.inf:
+            return state
+        if attempt >= 20 and fallback.lp > -np.inf:
+            return fallback
+        if (spent := spent + steps * count) > SEARCH_BUDGET:
+            break
+    last = _state(likelihood, given, likelihood.plain(count), rng) or fallback
+    if last.lp > -np.inf:
+        return last
+    raise ValueError(
+        f"The likelihood estimate was zero at the start and at {attempt + 1} points near it. "
+        f"{likelihood.explain(last.estimate)} Otherwise give better `initvals`, or more particles."
+    )
+
+
+def _state(
+    likelihood: Likelihood, position: np.ndarray, tuning: Tuning, rng: np.random.Generator
+) -> State | None:
+    log_prior, log_jacobian, theta = likelihood.parameters.constrain(position)
+    if not np.isfinite(log_prior):
+        return None
+    return State(
+        position,
+        log_prior,
+        log_jacobian,
+        likelihood.estimate(theta, likelihood.new_seeds(rng), tuning, True),
+    )
+
+
+def _jitter(
+    parameters: Parameters, position: np.ndarray, offsets: np.ndarray, most_loss: float
+) -> np.ndarray:
+    """Add each offset, shortened until it costs little prior density: some priors are very narrow."""
+    for i in np.flatnonzero(offsets):
+        floor, moved = parameters.constrain(position)[0] - most_loss, position.copy()
+        for shrink in 4.0 ** -np.arange(30):
+            moved[i] = position[i] + offsets[i] * shrink
+            if parameters.constrain(moved)[0] > floor:
+                position = moved
+                break
+    return position
