@@ -193,7 +193,7 @@ class Filter:
             return Run(self.system, UNTWISTED, settings.particles)
         look, steer = (
             look_kernel(system.logged, system.noises),
-            steer_kernel(system.size, system.noises),
+            steer_kernel(system.size, system.noises, np.diff(system.plan.first_step).min() <= twisting.MOST_DEFENDED),
         )
         width = sum(map(math.prod, twisting.layout(system.size, system.noises).values()))
         coefficients = np.zeros((len(system.plan.moves), width))

@@ -42,24 +42,25 @@ def look_kernel(logged: tuple[bool, ...], noises: int) -> Kernel:
 
 
 @cache
-def steer_kernel(size: int, noises: int) -> Kernel:
+def steer_kernel(size: int, noises: int, defended: bool) -> Kernel:
     """Turn standard normal noise into the guide's, and weigh it by the ratio of their densities."""
     c = _coefficients(size, noises)
-    root, (defence, twisted_share) = c["L"], c["defence"]
+    root, (defence, log_height) = c["L"], c["defence"]
     plain = [load("target", size + j) for j in range(noises)]
     centre = [load("source", size + j) for j in range(noises)]
-    steered = [constant(0)] * noises
+    noise, gaps = [constant(0)] * noises, plain
     for j in reversed(range(noises)):
-        steered[j] = (centre[j] + plain[j] - dot(root[j + 1 :, j], steered[j + 1 :])) * root[j, j]
-    defends = apply("lt", Expr("uniform", (), 0, Level.PARTICLE), defence)
-    noise = [switch(defends, own, guided) for own, guided in zip(plain, steered, strict=True)]
-    gaps = [
-        noise[j] * apply("div", 1, root[j, j]) + dot(root[j + 1 :, j], noise[j + 1 :]) - centre[j]
-        for j in range(noises)
-    ]
-    # log(q / p) = log(defence + twisted_share exp(excess)), where the excess may overflow.
-    excess = (dot(noise, noise) - dot(gaps, gaps)) * 0.5
-    held = apply("minimum", excess, 200)
-    ratio = apply("log", defence + twisted_share * apply("exp", held)) + (excess - held)
-    log_weight = load("target", size + noises) - ratio
+        noise[j] = (centre[j] + plain[j] - dot(root[j + 1 :, j], noise[j + 1 :])) * root[j, j]
+    if defended:
+        defends = apply("lt", Expr("uniform", (), 0, Level.PARTICLE), defence)
+        noise = [switch(defends, own, guided) for own, guided in zip(plain, noise, strict=True)]
+        gaps = [
+            noise[j] / root[j, j] + dot(root[j + 1 :, j], noise[j + 1 :]) - centre[j]
+            for j in range(noises)
+        ]
+    log_ratio = log_height + (dot(noise, noise) - dot(gaps, gaps)) * 0.5
+    if defended:
+        held = apply("minimum", log_ratio, 200)  # Or the exponential could overflow.
+        log_ratio = apply("log", defence + apply("exp", held)) + (log_ratio - held)
+    log_weight = load("target", size + noises) - log_ratio
     return write_kernel(dict(enumerate([*noise, log_weight], size)), "The guide")

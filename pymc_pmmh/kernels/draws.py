@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from pymc_pmmh.kernels.elementary import exp, log, log1p, stirling_error
-from pymc_pmmh.kernels.native import LANES, VECTOR, inline, routine, stack, where
+from pymc_pmmh.kernels.native import (
+    LANES,
+    VECTOR,
+    from_bits,
+    inline,
+    routine,
+    stack,
+    to_bits,
+    where,
+)
 from pymc_pmmh.kernels.random import normal, split, uniform
 
 INVERSION_LIMIT = 40.0
@@ -55,76 +64,96 @@ def _log_mass(k: float, centre: float) -> float:
 
 
 @inline
-def _try_binomial(n: float, p: float, u: float, v: float) -> float:
+def _try_binomial(n: float, p: float, u: float, v: float, thorough: bool) -> float:
     """One attempt of Hörmann's BTRS (1993), for p <= 1/2."""
     spread = math.sqrt(n * p * (1.0 - p))
     b = 1.15 + 2.53 * spread
     a = -0.0873 + 0.0248 * b + 0.01 * p
     inverse = 1.0 / (0.5 - abs(u))
     k = np.floor((2.0 * a * inverse + b) * u + n * p + 0.5)
+    if not thorough:
+        return where((abs(u) <= 0.43) & (v * b <= 0.92 * b - 4.2), k, PENDING)
     below = np.floor((n + 1.0) * p) + 1.0  # One more than the mode.
     above = n + 2.0 - below
     ratio = (
         _log_mass(k, below)
         + _log_mass(n - k, above)
         + (k + 1.0 - below) * log(p * above / ((1.0 - p) * below))
-        + (1.0 / below + 1.0 / above) / 12.0
-        - (1.0 / below**3 + 1.0 / above**3) / 360.0
+        + stirling_error(below)
+        + stirling_error(above)
     )
     accepted = v * (2.83 * b + 5.1) * spread <= exp(ratio) * b * (a * inverse * inverse + b)
     return where(accepted & (k >= 0.0) & (k <= n), k, PENDING)
 
 
 @inline
-def _try_poisson(mean: float, u: float, v: float) -> float:
+def _try_poisson(mean: float, u: float, v: float, thorough: bool) -> float:
     """One attempt of Hörmann's PTRS (1993)."""
     spread = math.sqrt(mean)
     b = 0.931 + 2.53 * spread
     a = -0.059 + 0.02483 * b
     inverse = 1.0 / (0.5 - abs(u))
     k = np.floor((2.0 * a * inverse + b) * u + mean + 0.43)
+    if not thorough:
+        return where((abs(u) <= 0.43) & (v * (b - 2.0) <= 0.9277 * (b - 2.0) - 3.6224), k, PENDING)
     hat = (1.1239 + 1.1328 / (b - 3.4)) * spread * math.sqrt(2 * math.pi)
     accepted = v * hat <= exp(_log_mass(k, mean)) * (a * inverse * inverse + b)
     return where(accepted & (k >= 0.0), k, PENDING)
 
 
 @inline
-def _try_gamma(shape: float, z: float, v: float) -> float:
+def _try_gamma(shape: float, z: float, v: float, thorough: bool) -> float:
     """One attempt of Marsaglia and Tsang's method (2000), for shape >= 1."""
     d = shape - 1.0 / 3.0
     x = z / math.sqrt(9.0 * d)
-    excess = x * (3.0 + x * (3.0 + x))
-    accepted = log(v) < 0.5 * z * z + d * (3.0 * log1p(x) - excess)
-    return where(accepted, d * (1.0 + x) ** 3, PENDING)
+    if thorough:
+        accepted = log(v) < 0.5 * z * z + d * (3.0 * log1p(x) - x * (3.0 + x * (3.0 + x)))
+    else:
+        accepted = v < 1.0 - 0.0331 * (z * z) * (z * z)
+    return where(accepted, d * (1.0 + x) * (1.0 + x) * (1.0 + x), PENDING)
+
+
+@inline
+def _attempt(kind: int, a: float, b: float, u: float, v: float, thorough: bool) -> float:
+    if kind == BINOMIAL:
+        return _try_binomial(a, b, u, v, thorough)
+    return _try_poisson(a, u, v, thorough) if kind == POISSON else _try_gamma(a, u, v, thorough)
 
 
 def _rejection(kind: int) -> Any:
-    """Make the function that draws for each particle whose output is `PENDING`."""
+    """Make the function that draws for each particle whose output is `PENDING`.
+
+    A cheap test accepts most attempts, and only the others get the thorough one.
+    """
 
     @routine
     def fill_pending(out: Any, first: Any, second: Any, count: int, key: int) -> None:
-        lane, a, b, tried = stack(PADDED), stack(PADDED), stack(PADDED), stack(PADDED)
+        lane, a, b = stack(PADDED), stack(PADDED), stack(PADDED)
+        u, v, tried = stack(PADDED), stack(PADDED), stack(PADDED)
         pending = 0
         for i in range(count):
-            lane[pending], a[pending], b[pending] = i, first[i], second[i]
+            lane[pending], a[pending], b[pending] = from_bits(i), first[i], second[i]
             pending += out[i] == PENDING
+        thorough = False
         while pending:
-            key = split(key, -2)
             whole = (pending + VECTOR - 1) & -VECTOR
             for i in range(pending, whole):
-                a[i], b[i] = a[0], b[0]
-            for i in range(whole):
-                v = uniform(key, 2 * PADDED + i)
-                if kind == BINOMIAL:
-                    tried[i] = _try_binomial(a[i], b[i], uniform(key, i) - 0.5, v)
-                elif kind == POISSON:
-                    tried[i] = _try_poisson(a[i], uniform(key, i) - 0.5, v)
-                else:
-                    tried[i] = _try_gamma(a[i], normal(key, i), v)
-            count, pending = pending, 0
+                a[i], b[i], u[i], v[i] = a[0], b[0], 0.0, 0.5
+            if thorough:
+                for i in range(whole):
+                    tried[i] = _attempt(kind, a[i], b[i], u[i], v[i], True)
+            else:
+                key = split(key, -2)
+                for i in range(whole):
+                    u[i] = normal(key, i) if kind == GAMMA else uniform(key, i) - 0.5
+                    v[i] = uniform(key, 2 * PADDED + i)
+                for i in range(whole):
+                    tried[i] = _attempt(kind, a[i], b[i], u[i], v[i], False)
+            count, pending, thorough = pending, 0, not thorough
             for i in range(count):
-                out[int(lane[i])] = tried[i]
+                out[to_bits(lane[i])] = tried[i]
                 lane[pending], a[pending], b[pending] = lane[i], a[i], b[i]
+                u[pending], v[pending] = u[i], v[i]
                 pending += tried[i] == PENDING
 
     return fill_pending
@@ -136,17 +165,22 @@ _reject_binomial, _reject_poisson, _reject_gamma = map(_rejection, (BINOMIAL, PO
 @routine
 def binomial(out: Any, n: Any, p: Any, count: int, key: int) -> None:
     rare, mass, rise, fall = stack(LANES), stack(LANES), stack(LANES), stack(LANES)
-    any_large = 0
+    any_small = any_large = 0
     for i in range(count):
         rare[i] = q = where(p[i] > 0.5, 1.0 - p[i], p[i])
         valid = (q >= 0.0) & (n[i] >= 0.0) & (n[i] <= 2.0**53) & (np.floor(n[i]) == n[i])
-        large = valid & (n[i] * q >= INVERSION_LIMIT)
-        mass[i] = where(valid & ~large, exp(n[i] * log1p(-q)), 0.0)
-        fall[i] = q / (1.0 - q)
-        rise[i] = fall[i] * (n[i] + 1.0)
-        out[i] = where(large, PENDING, where(valid, 0.0, np.nan))
-        any_large |= np.int64(large)
-    _invert(out, mass, rise, fall, count, key)
+        large = n[i] * q >= INVERSION_LIMIT
+        out[i] = where(valid, where(large, PENDING, 0.0), np.nan)
+        any_small |= np.int64(valid & ~large & (n[i] * q > 0.0))
+        any_large |= np.int64(valid & large)
+    if any_small:
+        for i in range(count):  # Short loops overlap their iterations.
+            mass[i] = n[i] * log1p(-rare[i])
+        for i in range(count):
+            mass[i] = where(out[i] == 0.0, exp(mass[i]), 0.0)
+            fall[i] = rare[i] / (1.0 - rare[i])
+            rise[i] = fall[i] * (n[i] + 1.0)
+        _invert(out, mass, rise, fall, count, key)
     if any_large:
         _reject_binomial(out, n, rare, count, key)
     for i in range(count):

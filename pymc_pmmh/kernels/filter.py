@@ -14,12 +14,14 @@ import numpy as np
 from pymc_pmmh.kernels.elementary import log
 from pymc_pmmh.kernels.native import call, entry, inline, reduction, routine
 from pymc_pmmh.kernels.random import fill_normal, split, uniform
-from pymc_pmmh.kernels.resampling import exponentiate, gather, systematic
+from pymc_pmmh.kernels.resampling import exponentiate, gather, spread, systematic
 
 MOVE, ROW, QUIET_MOVE, QUIET_ROW, NOISES = range(5)
 """The columns of `Plan.moves`."""
 RESAMPLE_BELOW = 0.5
 """The share of the particle count under which the ESS calls for resampling."""
+EVEN = 1.76
+"""Log weights this close together cannot have so low an ESS, by Kantorovich's inequality."""
 UNCHANGED = -1
 """The first of a step's parents, if there was no resampling."""
 
@@ -114,7 +116,11 @@ def _run(
             scores = outlook[-1]
 
         parents[0] = UNCHANGED
-        if offset > 0 and (twisted or plan.first_term[step] > plan.first_term[step - 1]):
+        if offset > 0 and (
+            not spread(scores[:count]) < EVEN
+            if twisted
+            else plan.first_term[step] > plan.first_term[step - 1]
+        ):
             top, total, ess = exponentiate(scores, weights)
             if not total > 0.0:
                 return log(total), offset - 1

@@ -12,6 +12,16 @@ def _ordered(bits: int) -> int:
     return bits ^ ((bits >> 63) & (2**63 - 1))
 
 
+@routine
+def spread(values: np.ndarray) -> float:
+    """The largest value less the smallest, or NaN."""
+    smallest, largest = 2**63 - 1, -(2**63)
+    for i in range(values.size):
+        rank = _ordered(to_bits(values[i]))
+        smallest, largest = min(smallest, rank), max(largest, rank)
+    return from_bits(_ordered(largest)) - from_bits(_ordered(smallest))
+
+
 @reduction
 def exponentiate(log_weights: np.ndarray, weights: np.ndarray) -> tuple[float, float, float]:
     """Fill `weights`, the largest being 1. Return the log of their scale, their sum and the ESS.

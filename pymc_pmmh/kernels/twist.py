@@ -22,6 +22,11 @@ from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack_array
 
 REACH = math.sqrt(3)
 """Three points this many spreads apart give the least-squares parabola under a Gaussian."""
+MOST_DEFENDED = 30
+"""A unit with no more steps leaves some draws to the model itself, which bounds its weights.
+
+A longer series could afford too small a share at each step for that to matter.
+"""
 
 
 def layout(size: int, noises: int) -> dict[str, tuple[int, ...]]:
@@ -35,7 +40,7 @@ def layout(size: int, noises: int) -> dict[str, tuple[int, ...]]:
         "v": (noises,),
         "V": (noises, size),
         "L": (noises, noises),  # With reciprocals on the diagonal.
-        "defence": (2,),  # The share of noise left to the model; the rest, times det L.
+        "defence": (2,),  # The share of noise left to the model; log(the rest, times det L).
     }
 
 
@@ -118,7 +123,7 @@ def fitter(d: int, k: int) -> Any:
         P, A, work = stack_array(d, d), stack_array(d, d), stack_array(d, d)
         for unit in range(start, stop):
             first, last = plan.first_step[unit], plan.first_step[unit + 1]
-            defence = 1.0 / (last - first + 9)  # Bounds the weights, at a cost that T cannot raise.
+            defence = 1.0 / (last - first + 9) if last - first <= MOST_DEFENDED else 0.0
             for step in range(last - 1, first - 1, -1):
                 here, out = reference[step], coefficients[step]
                 has_data = plan.first_term[step + 1] > plan.first_term[step]
@@ -191,7 +196,7 @@ def fitter(d: int, k: int) -> Any:
                     for i in range(d):  # Integrating this noise out turns p and P into q and Q.
                         for c in range(d):
                             P[i, c] -= out[at_V + j * d + i] * out[at_V + j * d + c]
-                out[at_defence], out[at_defence + 1] = defence, (1.0 - defence) * determinant
+                out[at_defence], out[at_defence + 1] = defence, log((1.0 - defence) * determinant)
 
                 for i in range(d):
                     for j in range(k):

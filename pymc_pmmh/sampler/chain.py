@@ -68,7 +68,7 @@ class Chain:
         if self._kernel_stats[0] is not self.kernel:
             self._kernel_stats = self.kernel, stats.of_kernel(self.target, self.kernel)
         accepted = sum(outcome.accepted for outcome in outcomes) / max(len(outcomes), 1)
-        self.acceptance_rate += 0.02 * (accepted - self.acceptance_rate)
+        self.acceptance_rate += 0.02 * (accepted - self.acceptance_rate) * bool(outcomes)
         message = self.watch.message(outcomes, tuning)
         return self._recorded[1], self._recorded[2] | self._kernel_stats[1] | {
             "accepted": accepted,

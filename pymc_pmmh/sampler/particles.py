@@ -10,10 +10,10 @@ from pymc_pmmh.estimators.guide import costs, learn_reference
 from pymc_pmmh.estimators.likelihood import Likelihood, Tuning
 from pymc_pmmh.estimators.protocol import Settings
 
-MOVE_OVERHEAD = 150_000
+MOVE_OVERHEAD = 100_000
 """Rough nanoseconds that a move costs beside its filters, its share of storing a draw included."""
-COUNTS = np.unique(8 * np.round(2 ** np.arange(0, 11.7, 0.125))).astype(int)
-"""The particle counts from which warm-up chooses: 8 to about 25,000."""
+COUNTS = np.unique(16 * np.round(2 ** np.arange(0, 10.7, 0.125))).astype(int)
+"""The particle counts from which warm-up chooses: 16 to about 25,000."""
 REPEATS, RECHECKS = 3, 8
 GROUPS_FELT = 20
 """With held seeds, noise slows a chain about as much as that of this many groups would."""
@@ -71,9 +71,10 @@ def measure(
 def inefficiency(variance: np.ndarray) -> np.ndarray:
     """The log of the moves that an effective sample takes, for one of an exact sampler.
 
-    It is a fit to Pitt, Silva, Giordani and Kohn's (2012) figures for a perfect proposal.
+    The curve is fitted to an independence sampler with a perfect proposal. A real proposal's own
+    misfit counts as some further variance.
     """
-    return 1.2 * np.sqrt(variance) + 0.5 * variance
+    return 1.2 * np.sqrt(variance + 0.4) + 0.5 * variance
 
 
 class Tuner:
@@ -95,6 +96,8 @@ class Tuner:
         self.counts: dict[tuple[Filter, bool], int] = {}
         """The latest count for each filter, with a guide and without."""
         self.variances: dict[Filter, float] = {}
+        self.strictness = 1.0
+        """How much noise matters. A search can do with more of it than a chain."""
 
     def tune(
         self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True
@@ -113,7 +116,7 @@ class Tuner:
         total = variances.sum() if self.together else variances.max()
         if estimator.is_iid:
             total = min(total, GROUPS_FELT * variances.mean() + np.quantile(variances, 0.99))
-        return float(total) * len(self.likelihood.filters)
+        return float(total) * len(self.likelihood.filters) * self.strictness
 
     def _best_count(
         self, estimator: Filter, noise: Noise, felt: float, most: int

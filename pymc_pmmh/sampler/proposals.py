@@ -1,4 +1,4 @@
-"""Proposals for a block of the position: a random walk, mixed with independent Student-t draws."""
+"""Proposals for a block of the position: a random walk, mixed with independent draws."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,88 +6,75 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.linalg import solve_triangular
+
+from pymc_pmmh.sampler.bend import Bend
+from pymc_pmmh.sampler.mixture import Mixture, choose, effective_sizes
 
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """A fit to the posterior, with a lower-triangular root of its covariance."""
-
-    mean: np.ndarray
-    root: np.ndarray
+    fit: Mixture
+    """To the straightened posterior. Independent draws come from it; the walk takes its shapes."""
+    bend: Bend | None = None
     step: float = 1.0
-    """The random walk's step, relative to the best one for a Gaussian of this covariance."""
+    """The walk's step, relative to the best one for a Gaussian of that shape."""
     share: float = 0.0
     """Of moves that are independent draws."""
 
-    @classmethod
-    def from_axes(cls, mean: np.ndarray, axes: np.ndarray) -> Self:
-        """From any square root of the covariance. QR keeps the digits that squaring would lose."""
-        root = np.linalg.qr(axes.T, mode="r").T
-        return cls(mean, root * np.where(np.diag(root) < 0, -1, 1))
-
     @cached_property
-    def whitener(self) -> np.ndarray:
-        return solve_triangular(self.root, np.eye(len(self.mean)), lower=True)
+    def _walks(self) -> np.ndarray:
+        return self.fit.roots * (self.step * 2.38 / math.sqrt(self.fit.size or 1))
 
-    @cached_property
-    def freedom(self) -> float:
-        """In many dimensions a heavy tail is mostly a miss, so the tail lightens with the size."""
-        return 4.0 + len(self.mean) / 2
+    def straightened(self, x: np.ndarray) -> np.ndarray:
+        return x if self.bend is None else x - self.bend.shift(x)
 
-    def _log_kernel(self, white: np.ndarray) -> float:
-        return -(self.freedom + len(white)) / 2 * math.log1p(white.dot(white) / self.freedom)
+    def _bent(self, y: np.ndarray) -> np.ndarray:
+        return y if self.bend is None else y + self.bend.shift(y)
 
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        """An independent draw, and its log density up to `log_normaliser`."""
-        white = rng.standard_normal(len(self.mean)) * math.sqrt(
-            self.freedom / rng.chisquare(self.freedom)
-        )
-        return self.mean + self.root.dot(white), self._log_kernel(white)
-
-    @property
-    def log_normaliser(self) -> float:
-        size, nu = len(self.mean), self.freedom
-        constant = (
-            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
-        )
-        return constant - float(np.log(np.diag(self.root)).sum())
+        """An independent draw, and its log density."""
+        new = self.fit.draw(rng)
+        return self._bent(new), self.fit.at(new)[0]
 
     def propose(
         self, current: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, float, bool]:
         """A new value, the log of its Hastings ratio, and whether it is an independent draw."""
+        current = self.straightened(current)
+        log_density, here = self.fit.at(current)
         if rng.random() < self.share:
-            new, log_density = self.draw(rng)
-            return new, self._log_kernel(self.whitener.dot(current - self.mean)) - log_density, True
-        length = self.step * 2.38 / math.sqrt(len(current) or 1)
-        return current + self.root.dot(length * rng.standard_normal(len(current))), 0.0, False
+            new, new_log_density = self.draw(rng)
+            return new, log_density - new_log_density, True
+        # The walk takes the shape of a component that covers this place, and the ratio allows for it.
+        k = choose(here, rng)
+        new = current + self._walks[k].dot(rng.standard_normal(len(current)))
+        there = self.fit.at(new)[1][k]
+        return self._bent(new), math.log(there / here[k]) if there > 0 else -np.inf, False
 
-    def refit(self, draws: np.ndarray, effective: float) -> Self:
-        """Fit to draws worth `effective` independent ones, keeping what they cannot tell apart.
-
-        The covariance shrinks to the present one by the share of their difference that sampling
-        error would explain, as in Ledoit and Wolf's estimator.
-        """
-        size, mean = len(self.mean), draws.mean(axis=0)
-        white = (draws - mean) @ self.whitener.T
-        sample, target = white.T @ white / len(draws), min(self.step, 1.0) ** 2 * np.eye(size)
-        error = (np.trace(sample) ** 2 + (sample**2).sum()) / effective
-        kept = np.clip(
-            error / (((sample - target) ** 2).sum() + 1e-300), size / (size + 10 * effective), 1
-        )
-        root = self.root @ np.linalg.cholesky(kept * target + (1 - kept) * sample)
-        return replace(self, mean=mean, root=root, step=1.0)
+    def refit(self, draws: np.ndarray, effective: np.ndarray | None = None) -> Self:
+        """Fit to a chain's draws, or to others whose columns have the `effective` sizes."""
+        bend = Bend.fit(draws)
+        draws = draws if bend is None else bend.straighten(draws)
+        effective = effective_sizes(draws) if effective is None else effective
+        # A walk that had to shorten its step, and still got nowhere, was fitted too wide.
+        stalled, step = effective.max() < 2 * self.fit.size, min(self.step, 1.0)
+        fit = self.fit.refit(draws, effective, shrink=step if stalled else 1.0)
+        return replace(self, fit=fit, bend=bend, step=1.0 if stalled else step)
 
     def pack(self) -> np.ndarray:
-        return np.r_[self.step, self.share, self.mean, self.root[np.tril_indices(len(self.mean))]]
+        bend = self.bend.pack() if self.bend else np.zeros(Bend.packed_size(self.fit.size))
+        return np.r_[self.step, self.share, bend, self.fit.pack()]
 
     @staticmethod
     def packed_size(size: int) -> int:
-        return 2 + size * (size + 3) // 2
+        return 2 + Bend.packed_size(size) + Mixture.packed_size(size)
 
     @classmethod
     def unpack(cls, numbers: np.ndarray, size: int) -> Self:
-        root = np.zeros((size, size))
-        root[np.tril_indices(size)] = numbers[2 + size :]
-        return cls(numbers[2 : 2 + size], root, float(numbers[0]), float(numbers[1]))
+        (step, share), bend, fit = np.split(numbers, [2, 2 + Bend.packed_size(size)])
+        return cls(
+            Mixture.unpack(fit, size),
+            Bend.unpack(bend) if size else None,
+            float(step),
+            float(share),
+        )

@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-from arviz_stats.base import array_stats
 
 from pymc_pmmh.estimators.likelihood import SHARED
+from pymc_pmmh.sampler.mixture import Mixture, effective_sizes
 from pymc_pmmh.sampler.moves import Block, Kernel, Outcome, State, Target
 from pymc_pmmh.sampler.particles import COUNTS, Tuner
 from pymc_pmmh.sampler.proposals import Proposal
 from pymc_pmmh.sampler.search import Search
+from pymc_pmmh.sampler.window import Learner, has_spread
 
 MAX_MOVES = 100
 """The cap on `moves_per_draw="auto"`."""
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
-WINDOWS = (0.1, 0.15, 0.25, 0.5)
+WINDOWS = (0.08, 0.12, 0.2, 0.35)
 POINTS = 10
 """At which the noise is measured."""
 PATIENCE = 40
@@ -32,17 +33,6 @@ class Options(NamedTuple):
     particles: int | None
     moves: int | None
     random_walk_only: bool
-
-
-def effective_size(draws: np.ndarray) -> float:
-    """That of the slowest column."""
-    if len(draws) < 8 or not draws.size:
-        return 1.0 if draws.size else len(draws)
-    moving = np.ptp(draws, axis=0) > 0
-    sizes = (
-        array_stats.ess(draws.T[moving, None], chain_axis=1, draw_axis=2) if moving.any() else 1.0
-    )
-    return float(np.clip(np.min(sizes), 1.0, len(draws)))
 
 
 class WarmUp:
@@ -66,10 +56,12 @@ class WarmUp:
         self.kernel = Kernel((), options.moves or min(3 * size + 1, MAX_MOVES), False)
         self.outcomes: list[Outcome] = []
         """The true moves since this list was last emptied."""
+        self._draws_left, self._pace = tune, self.sweeps_per_draw * len(blocks)
         self._program = self._run()
 
     def advance(self) -> None:
-        for _ in zip(range(self.sweeps_per_draw), self._program, strict=False):
+        self._draws_left -= 1
+        for _ in islice(self._program, self._pace):
             pass
 
     def finish(self) -> None:
@@ -106,37 +98,46 @@ class WarmUp:
             SEARCH_PARTICLES if self.tune else 4 * SEARCH_PARTICLES,
             self.tune > 0,
         )
-        spent = 0
         if searching and self.tune:
+            self.tuner.strictness = 0.4
             for self.state in self._search(searches):
-                spent += 1
-                if spent % len(searches) == 0:
-                    yield
+                yield
         elif (
             searching and self.target.likelihood.filters
         ):  # With no warm-up, learn scales on the spot.
             for search in searches * 5:
                 list(search.along_axes(self.state, stay=True))
-        proposals = [
-            Proposal.from_axes(self.state.position[s.block.coordinates], s.axes) for s in searches
+        fits = [
+            Mixture.from_axes(self.state.position[s.block.coordinates], s.axes) for s in searches
         ]
-        self.kernel = self.kernel._replace(proposals=tuple(proposals))
+        self.kernel = self.kernel._replace(proposals=tuple(map(Proposal, fits)))
+        if self.tune:
+            yield from self._learn()
 
+    def _learn(self) -> Iterator[None]:
+        """Windows of growing length, and more of them if the chain still mixes slowly."""
         planned = self.tune * self.sweeps_per_draw
-        planned = max(planned - spent // len(searches), planned * 3 // 4)
-        windows = WINDOWS if planned >= 100 else (1.0,) * (planned > 0)
-        earlier = np.empty((0, len(self.state.position)))
-        for number, share in enumerate(windows, 1):
-            positions = yield from self._window(
-                math.ceil(share * planned), earlier, number == len(windows)
-            )
-            earlier = (
-                positions
-                if number == 1
-                else np.vstack([earlier[len(earlier) * (number == 2) :], positions])
-            )
-            if number == max(len(windows) - 1, 1):
-                self._retune(self._spread(earlier), COUNTS[-1])
+        lengths = [math.ceil(share * planned) for share in (WINDOWS if planned >= 100 else (1.0,))]
+        self.tuner.strictness = 1.0
+        history: list[np.ndarray] = []
+        while lengths:
+            sweeps = lengths.pop(0)
+            if history and not lengths and len(history) % 2 == 1:
+                self._retune(self._spread(np.vstack(history[-2:])), COUNTS[-1])
+            before = self.kernel.proposals
+            positions = yield from self._window(sweeps, history[1:][-2:])
+            history.append(positions)
+            needed = min(sweeps / effective_sizes(positions).min(initial=sweeps), MAX_MOVES)
+            spreading = any(map(has_spread, before, self.kernel.proposals))
+            worthwhile = self.tune * (MAX_MOVES / 6 if spreading else 0) + self.tune * needed / 3
+            if not lengths and planned >= 100 and sum(map(len, history)) < worthwhile:
+                lengths.append(2 * sweeps)
+        if len(history) == 1:
+            self._retune(self._spread(positions), COUNTS[-1])
+        elif self.options.moves is None:
+            # A posterior that took long to learn has corners that even the last window may have missed.
+            margin = 0.75 if len(history) <= len(WINDOWS) + 1 else 1.5
+            self.kernel = self.kernel._replace(moves=min(math.ceil(margin * needed), MAX_MOVES))
 
     def _search(self, searches: list[Search]) -> Iterator[State]:
         """Rounds of search, until one in which the log posterior has stopped rising."""
@@ -170,69 +171,28 @@ class WarmUp:
         ranks = np.linspace(0, 1, POINTS) ** 0.5 * (len(order) - 1)
         return [self.target.parameters.constrain(p)[2] for p in positions[order[ranks.astype(int)]]]
 
-    def _window(
-        self, sweeps: int, earlier: np.ndarray, last: bool
-    ) -> Generator[None, None, np.ndarray]:
-        """Sample, with the random walk's step adapting, then fit the proposals to the draws."""
-        blocks, proposals = self.target.blocks, list(self.kernel.proposals)
+    def _window(self, sweeps: int, earlier: list[np.ndarray]) -> Generator[None, None, np.ndarray]:
+        """Sample, then fit the proposals to these draws and the `earlier` ones."""
+        learners = list(map(Learner, self.target.blocks, self.kernel.proposals))
         positions = np.empty((sweeps, len(self.state.position)))
-        # By block, for the walk and for independent draws: moves made, and squared distance gone.
-        tried, gone = np.full((len(blocks), 2), 1e-9), np.zeros((len(blocks), 2))
-        log_steps, rejections = np.zeros(len(blocks)), np.zeros(len(blocks), int)
+        self._pace = math.ceil(sweeps / max(self._draws_left / 3, 1))
         for sweep in range(sweeps):
-            moves = self.target.sweep(self.state, self.kernel, sweep, self.rng)
-            for i, (block, outcome) in enumerate(zip(blocks, moves, strict=True)):
-                kind = int(outcome.independent)
-                tried[i, kind] += 1
-                if outcome.probability:
-                    assert outcome.proposed is not None
-                    jump = proposals[i].whitener.dot(
-                        (outcome.proposed.position - self.state.position)[block.coordinates]
-                    )
-                    gone[i, kind] += outcome.probability * jump.dot(jump)
-                if not outcome.independent:
-                    # The floor keeps noise, which caps the acceptance rate, from collapsing the step.
-                    log_steps[i] = min(
-                        max(
-                            log_steps[i]
-                            + (outcome.probability - 0.15) / math.sqrt(10 + tried[i, 0]),
-                            -1.5,
-                        ),
-                        1,
-                    )
-                rejections[i] = 0 if outcome.accepted else rejections[i] + 1
+            kernel = self.kernel._replace(proposals=tuple(learner.proposal for learner in learners))
+            outcomes = self.target.sweep(self.state, kernel, sweep, self.rng)
+            for learner, outcome in zip(learners, outcomes, strict=True):
+                learner.see(self.state, outcome)
                 self.state = outcome.state
                 self.outcomes.append(outcome)
-            if sweep % 20 == 19 and not last:
-                proposals = [
-                    replace(p, step=math.exp(s)) for p, s in zip(proposals, log_steps, strict=True)
-                ]
-                self.kernel = self.kernel._replace(proposals=tuple(proposals))
-            if self.target.user_proposal is None:
-                for i in np.flatnonzero(rejections > PATIENCE):
-                    again, rejections[i] = (
-                        self._visit(blocks[i], self.state, self.state.position),
+            for learner in learners:
+                if learner.rejections > PATIENCE and self.target.user_proposal is None:
+                    again, learner.rejections = (
+                        self._visit(learner.block, self.state, self.state.position),
                         0,
                     )
                     self.state = again if again is not None and again.lp > -np.inf else self.state
             positions[sweep] = self.state.position
             yield
-
-        draws = np.vstack([earlier, positions]) if last else positions
-        for i, block in enumerate(blocks):
-            own = draws[:, block.coordinates]
-            walk, independent = (gone[i] / tried[i]) ** 2
-            share = (
-                np.clip(independent / (walk + independent + 1e-300), 0.1, 0.9)
-                if tried[i, 1] > 10
-                else 0.5
-            )
-            fitted = proposals[i].refit(own, effective_size(own)) if own.size else proposals[i]
-            proposals[i] = replace(
-                fitted, share=0.0 if self.options.random_walk_only else float(share)
-            )
-        moves_needed = math.ceil(sweeps / effective_size(positions) - 0.25)
-        if last and self.options.moves is None and sweeps >= 50:
-            self.kernel = self.kernel._replace(moves=min(moves_needed, MAX_MOVES))
+        draws = np.vstack([*earlier, positions])
+        proposals = [learner.refit(draws, self.options.random_walk_only) for learner in learners]
         self.kernel = self.kernel._replace(proposals=tuple(proposals))
         return positions

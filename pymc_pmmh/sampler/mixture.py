@@ -1,0 +1,203 @@
+"""A heavy-tailed density fitted to draws: a mixture of Student-t distributions."""
+
+import math
+from bisect import bisect
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy.special import softmax
+
+from pymc_pmmh.kernels.native import entry
+
+LOCAL_COMPONENTS, LOCAL_UP_TO = 6, 10
+"""Components that follow skew, funnels and curved ridges, and the most dimensions that get them."""
+GLOBAL_WEIGHT, SCOUT_WEIGHT = 0.1, 0.15
+
+
+def effective_sizes(draws: np.ndarray) -> np.ndarray:
+    """The bulk ESS of each column of one chain's draws."""
+    sizes, moving = np.ones(draws.shape[1]), np.ptp(draws, axis=0) > 0
+    if len(draws) >= 8 and moving.any():
+        sizes[moving] = array_stats.ess(draws.T[moving, None], chain_axis=1, draw_axis=2)
+    return np.clip(sizes, 1, len(draws))
+
+
+@entry
+def _memberships(
+    x: np.ndarray,
+    means: np.ndarray,
+    whiteners: np.ndarray,
+    peaks: np.ndarray,
+    nu: float,
+    out: np.ndarray,
+) -> float:
+    """Return the log density at x, and fill `out` with each component's share of it."""
+    top = -np.inf
+    for k in range(len(peaks)):
+        distance = 0.0
+        for i in range(x.size):
+            white = 0.0
+            for j in range(i + 1):
+                white += whiteners[k, i, j] * (x[j] - means[k, j])
+            distance += white * white
+        out[k] = peaks[k] - (nu + x.size) / 2 * math.log1p(distance / nu)
+        top = max(top, out[k])
+    total = 0.0
+    for k in range(len(peaks)):
+        out[k] = math.exp(out[k] - top)
+        total += out[k]
+    for k in range(len(peaks)):
+        out[k] /= total
+    return top + math.log(total)
+
+
+def choose(weights: np.ndarray, rng: np.random.Generator) -> int:
+    return bisect(list(accumulate(weights.tolist()[:-1])), rng.random())
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """The first component spans all the draws. Roots are lower triangular."""
+
+    weights: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+
+    @classmethod
+    def from_axes(cls, mean: np.ndarray, axes: np.ndarray) -> Self:
+        """From any square root of a covariance. QR keeps the digits that squaring would lose."""
+        root = np.linalg.qr(axes.T, mode="r").T
+        return cls(np.ones(1), mean[None], (root * np.where(np.diag(root) < 0, -1, 1))[None].copy())
+
+    @property
+    def size(self) -> int:
+        return self.means.shape[1]
+
+    @cached_property
+    def freedom(self) -> float:
+        """In many dimensions a heavy tail is mostly a miss, so the tail lightens with the size."""
+        return 4.0 + self.size / 2
+
+    @cached_property
+    def whiteners(self) -> np.ndarray:
+        return np.linalg.inv(self.roots)
+
+    @cached_property
+    def _peaks(self) -> np.ndarray:
+        nu, size = self.freedom, self.size
+        constant = (
+            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
+        )
+        return (
+            constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
+        )
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        k, stretch = (
+            choose(self.weights, rng),
+            math.sqrt(self.freedom / rng.chisquare(self.freedom)),
+        )
+        return self.means[k] + self.roots[k].dot(rng.normal(0.0, stretch, self.size))
+
+    def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density at x, and each component's share of it."""
+        shares = np.empty(len(self.weights))
+        return _memberships(
+            x, self.means, self.whiteners, self._peaks, self.freedom, shares
+        ), shares
+
+    def refit(self, draws: np.ndarray, effective: np.ndarray, shrink: float = 1.0) -> Self:
+        """Fit to draws whose columns have these effective sizes.
+
+        The covariance stays near the present one, times `shrink` squared, by the share of their
+        difference that sampling error would explain, as in Ledoit and Wolf's estimator.
+        """
+        size, mean, count = self.size, draws.mean(axis=0), float(effective.mean())
+        white = (draws - mean) @ self.whiteners[0].T / shrink
+        sample = white.T @ white / len(draws)
+        kept = size * (size + 1) / count / (((sample - np.eye(size)) ** 2).sum() + 1e-300)
+        kept = np.clip(kept, size / (size + 10 * count), max(0.5, 1 - 1 / size))
+        values, axes = np.linalg.eigh(sample)
+        values = np.maximum(values, 0.01) ** (1 - kept)
+        turn = np.linalg.cholesky(axes * values @ axes.T)
+        root = shrink * self.roots[0] @ turn
+        # Local shape is learnt sooner than a slow chain crosses the posterior.
+        count = max(count, np.diff(draws, axis=0).any(axis=1).sum() / (2 * size))
+        components = min(self._most_components(size) // 2, int(count / (size + 1) / (size + 2)))
+        if components < 2:
+            return type(self)(np.ones(1), mean[None], root[None])
+        weights, means, roots = _local_components(
+            np.linalg.solve(turn, white.T).T, components, count
+        )
+        scout_means, scout_roots = _scouts(means, roots)
+        return type(self)(
+            np.r_[
+                GLOBAL_WEIGHT,
+                (1 - GLOBAL_WEIGHT - SCOUT_WEIGHT) * weights,
+                np.full(components, SCOUT_WEIGHT / components),
+            ],
+            np.vstack([mean, mean + np.vstack([means, scout_means]) @ root.T]),
+            np.vstack([root[None], root @ np.vstack([roots, scout_roots])]),
+        )
+
+    @staticmethod
+    def _most_components(size: int) -> int:
+        return 1 + 2 * LOCAL_COMPONENTS * (size <= LOCAL_UP_TO)
+
+    def pack(self) -> np.ndarray:
+        rows = np.column_stack(
+            [self.weights, self.means, self.roots[:, *np.tril_indices(self.size)]]
+        )
+        return np.pad(rows.ravel(), (0, self.packed_size(self.size) - rows.size))
+
+    @classmethod
+    def packed_size(cls, size: int) -> int:
+        return cls._most_components(size) * (size + 1) * (size + 2) // 2
+
+    @classmethod
+    def unpack(cls, numbers: np.ndarray, size: int) -> Self:
+        rows = numbers.reshape(cls._most_components(size), -1)
+        rows = rows[rows[:, 0] > 0]
+        roots = np.zeros((len(rows), size, size))
+        roots[:, *np.tril_indices(size)] = rows[:, 1 + size :]
+        return cls(rows[:, 0].copy(), rows[:, 1 : 1 + size].copy(), roots)
+
+
+def _local_components(
+    white: np.ndarray, components: int, effective: float
+) -> tuple[np.ndarray, ...]:
+    """Expectation–maximisation on whitened draws, from slices across their most skewed direction."""
+    white = white[:: len(white) // 2000 + 1]
+    direction = (white**2).sum(axis=1) @ white
+    slices = np.argsort(np.argsort(white @ direction)) * components // len(white)
+    shares = np.eye(components)[:, slices]
+    for _ in range(12):
+        weights = shares.mean(axis=1) + 1e-9
+        means = shares @ white / (len(white) * weights[:, None])
+        gaps = white - means[:, None]
+        scatters = (gaps * shares[..., None]).swapaxes(1, 2) @ gaps / len(white)
+        # A few draws' worth of the pooled covariance keeps a small component from collapsing.
+        prior = (white.shape[1] + 1) / effective
+        pooled = scatters.sum(axis=0) + 1e-6 * np.eye(white.shape[1])
+        roots = np.linalg.cholesky((scatters + prior * pooled) / (weights + prior)[:, None, None])
+        distances = ((gaps @ np.linalg.inv(roots).swapaxes(1, 2)) ** 2).sum(axis=2)
+        log_peaks = np.log(weights) - np.log(np.diagonal(roots, 0, 1, 2)).sum(axis=1)
+        shares = softmax(log_peaks[:, None] - distances / 2, axis=0)
+    return weights / weights.sum(), means, roots
+
+
+def _scouts(means: np.ndarray, roots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each component, moved and stretched away from the centre along its own long axis.
+
+    These reach round the bend of a ridge, or down a tail, to mass that the draws have not yet met.
+    """
+    covariances = roots @ roots.swapaxes(1, 2)
+    reach = np.einsum("kij,kjl,kl->ki", covariances, covariances, means)
+    reach /= np.linalg.norm(np.linalg.solve(roots, reach[..., None]), axis=1) + 1e-300
+    return means + 2 * reach, np.linalg.cholesky(
+        1.3 * covariances + 3 * reach[:, :, None] * reach[:, None]
+    )

@@ -1,0 +1,67 @@
+"""A stretch of warm-up that samples, and then fits each block's proposal to its draws."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_pmmh.sampler.moves import Block, Outcome, State
+from pymc_pmmh.sampler.proposals import Proposal
+
+ACCEPTANCE = 0.15
+"""That the walk aims for. It is below the usual 0.23, since noise in Ẑ rejects some moves."""
+SHORTEST_STEP = 0.2
+"""Noise can cap the acceptance rate below any aim, and the step must not collapse then."""
+MOST_SHARE = 0.7
+"""Of independent draws in a window. It is the walk that finds what the fit has missed."""
+
+
+def has_spread(before: Proposal, after: Proposal) -> bool:
+    """Whether a window widened the fit in some direction, so that there may be more to find."""
+    stretch = before.fit.whiteners[0] @ after.fit.roots[0]
+    return bool(stretch.size) and np.linalg.norm(stretch, 2) > 1.2 + len(stretch) / 50
+
+
+class Learner:
+    """What one block's moves show during a window."""
+
+    def __init__(self, block: Block, proposal: Proposal) -> None:
+        self.block, self.step = block, proposal.step
+        self.proposal = replace(proposal, share=min(proposal.share, MOST_SHARE))
+        self.rejections = 0
+        # For the walk and for independent draws: moves made, and expected squared distance gone.
+        self.tried, self.gone = [0, 0], [0.0, 0.0]
+
+    def see(self, before: State, outcome: Outcome) -> None:
+        self.tried[outcome.independent] += 1
+        self.rejections = 0 if outcome.accepted else self.rejections + 1
+        if outcome.proposed is not None and outcome.probability:
+            old, new = (
+                state.position[self.block.coordinates] for state in (before, outcome.proposed)
+            )
+            jump = self.proposal.fit.whiteners[0].dot(
+                self.proposal.straightened(new) - self.proposal.straightened(old)
+            )
+            self.gone[outcome.independent] += outcome.probability * jump.dot(jump)
+        if not outcome.independent:
+            step = self.step * math.exp(
+                (outcome.probability - ACCEPTANCE) / math.sqrt(10 + self.tried[0])
+            )
+            self.step = min(max(step, SHORTEST_STEP), 3.0)
+            if self.tried[0] % 10 == 0:
+                self.proposal = replace(self.proposal, step=self.step)
+
+    def refit(self, positions: np.ndarray, random_walk_only: bool) -> Proposal:
+        draws = positions[:, self.block.coordinates]
+        if not draws.size:
+            return self.proposal
+        share = 0.5
+        if min(self.tried) >= 5:
+            walk, independent = np.array(self.gone) / self.tried
+            # A poor fit leaves corners that only the walk gets out of, however far the rest jump.
+            most = min(
+                0.6 + independent / (2 * draws.shape[1]), 0.75 if self.proposal.bend else 0.92
+            )
+            share = float(np.clip(independent**2 / (walk**2 + independent**2 + 1e-300), 0.1, most))
+        proposal = self.proposal.refit(draws)
+        return replace(proposal, share=0.0 if random_walk_only else share)
