@@ -1,8 +1,44 @@
 """Exact Bayesian inference in PyMC for models whose likelihood can only be estimated."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pymc_pmmh.analysis.diagnose import diagnose
+from pymc_pmmh.analysis.evidence import compare_evidence, evidence
+from pymc_pmmh.analysis.fit import replay
+from pymc_pmmh.analysis.forecast import forecast
+from pymc_pmmh.analysis.groups import compute_group_log_likelihood
+from pymc_pmmh.analysis.lfo import lfo
+from pymc_pmmh.analysis.runs import resume, sample_on
 from pymc_pmmh.estimators.compiled import compile_likelihood
 from pymc_pmmh.process.declare import MarkovProcess
 from pymc_pmmh.process.flows import euler_multinomial
 from pymc_pmmh.sampler.step import PMMH
 
-__all__ = ["PMMH", "MarkovProcess", "compile_likelihood", "euler_multinomial"]
+if TYPE_CHECKING:
+    from pymc_pmmh.analysis.plots import plot_estimator, plot_states
+
+__all__ = [
+    "PMMH",
+    "MarkovProcess",
+    "compare_evidence",
+    "compile_likelihood",
+    "compute_group_log_likelihood",
+    "diagnose",
+    "euler_multinomial",
+    "evidence",
+    "forecast",
+    "lfo",
+    "plot_estimator",
+    "plot_states",
+    "replay",
+    "resume",
+    "sample_on",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the plots on first use: their libraries take as long to load as PyMC does."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("pymc_pmmh.analysis.plots"), name)

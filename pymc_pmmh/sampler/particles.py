@@ -10,10 +10,12 @@ from pymc_pmmh.estimators.guide import costs, learn_reference
 from pymc_pmmh.estimators.likelihood import Likelihood, Tuning
 from pymc_pmmh.estimators.protocol import Settings
 
-MOVE_OVERHEAD = 100_000
+MOVE_OVERHEAD = 120_000
 """Rough nanoseconds that a move costs beside its filters, its share of storing a draw included."""
 COUNTS = np.unique(16 * np.round(2 ** np.arange(0, 10.7, 0.125))).astype(int)
 """The particle counts from which warm-up chooses: 16 to about 25,000."""
+RIVAL_PARTICLES = 64
+"""With which the bootstrap filter is tried against a guide that is in use."""
 REPEATS, RECHECKS = 3, 8
 GROUPS_FELT = 20
 """With held seeds, noise slows a chain about as much as that of this many groups would."""
@@ -22,7 +24,7 @@ GROUPS_FELT = 20
 class Noise(NamedTuple):
     settings: Settings
     variances: np.ndarray
-    """Of each unit's log Ẑ: the larger of its mean over the points and its value at the worst."""
+    """Of each unit's log Ẑ: its mean over the points, moved towards its value at the worst."""
     levels: np.ndarray
     """The mean log Ẑ at each point."""
 
@@ -50,22 +52,19 @@ def variance(log_z: np.ndarray) -> np.ndarray:
     return np.where(finite.any(axis=0), spread, 10.0)
 
 
-def measure(
-    estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, rng: np.random.Generator
-) -> Noise:
+def measure(estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, rng: np.random.Generator) -> Noise:
     """The noise across some points. The worst is measured afresh, or bad luck would pass for noise."""
-    repeats = REPEATS if len(thetas) > 1 else 2 * REPEATS
-    log_z = np.stack(
-        [sample_log_z(estimator, theta, settings, repeats, rng) for theta in thetas], axis=1
-    )
+    if len(thetas) == 1:
+        log_z = sample_log_z(estimator, thetas[0], settings, 2 * REPEATS, rng)
+        return Noise(settings, variance(log_z), log_z.sum(axis=1).mean(keepdims=True))
+    log_z = np.stack([sample_log_z(estimator, theta, settings, REPEATS, rng) for theta in thetas], axis=1)
     by_point = variance(log_z)
-    variances = by_point.mean(axis=0)
-    if len(thetas) > 1:
-        worst = variance(
-            sample_log_z(estimator, thetas[by_point.sum(axis=1).argmax()], settings, RECHECKS, rng)
-        )
-        variances = max(variances, (variances + worst) / 2, key=np.sum)
-    return Noise(settings, variances, log_z.sum(axis=2).mean(axis=0))
+    worst = variance(sample_log_z(estimator, thetas[by_point.sum(axis=1).argmax()], settings, RECHECKS, rng))
+    # A rare estimate far too low swells the variance, but costs the chain only one rejection.
+    ceiling = 8 * np.median(by_point, axis=0)
+    usual = np.minimum(by_point, ceiling).mean(axis=0)
+    upper = 0.7 * usual + 0.3 * np.minimum(worst, 2 * ceiling)
+    return Noise(settings, max(usual, upper, key=np.sum), log_z.sum(axis=2).mean(axis=0))
 
 
 def inefficiency(variance: np.ndarray) -> np.ndarray:
@@ -78,30 +77,23 @@ def inefficiency(variance: np.ndarray) -> np.ndarray:
 
 
 class Tuner:
-    """Tunes the estimators. `particles` fixes their count; `together` says that some move runs all."""
+    """Tunes the estimators.
+
+    `particles` fixes their count. `can_hold` says that iid groups may keep their seeds, and
+    `together` that some move runs all of a panel's filters at once.
+    """
 
     def __init__(
-        self,
-        likelihood: Likelihood,
-        particles: int | None,
-        together: bool,
-        rng: np.random.Generator,
-    ) -> None:
-        self.likelihood, self.particles, self.together, self.rng = (
-            likelihood,
-            particles,
-            together,
-            rng,
-        )
-        self.counts: dict[tuple[Filter, bool], int] = {}
-        """The latest count for each filter, with a guide and without."""
-        self.variances: dict[Filter, float] = {}
+        self, likelihood: Likelihood, particles: int | None, rng: np.random.Generator, *,
+        can_hold: bool = True, together: bool = True, look_ahead: bool = True,
+    ) -> None:  # fmt: skip
+        self.likelihood, self.particles, self.rng = likelihood, particles, rng
+        self.can_hold, self.together, self.look_ahead = can_hold, together, look_ahead
         self.strictness = 1.0
         """How much noise matters. A search can do with more of it than a chain."""
+        self._variances: dict[Filter, float] = {}
 
-    def tune(
-        self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True
-    ) -> Tuning:
+    def tune(self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True) -> Tuning:
         """Settings for these points, of which the first is the most central."""
         guides &= self.likelihood.learns_guide
         pairs = zip(self.likelihood.filters, old, strict=False)
@@ -109,77 +101,51 @@ class Tuner:
 
     @property
     def holds_seeds(self) -> bool:
-        return sum(v for f, v in self.variances.items() if f.is_iid) > 0.5
+        return sum(total for f, total in self._variances.items() if f.is_iid) > 0.5
 
-    def _felt(self, estimator: Filter, variances: np.ndarray) -> float:
-        """The variance that slows the chain."""
-        total = variances.sum() if self.together else variances.max()
-        if estimator.is_iid:
-            total = min(total, GROUPS_FELT * variances.mean() + np.quantile(variances, 0.99))
-        return float(total) * len(self.likelihood.filters) * self.strictness
-
-    def _best_count(
-        self, estimator: Filter, noise: Noise, felt: float, most: int
-    ) -> tuple[float, int]:
+    def _best(self, estimator: Filter, noise: Noise, most: int) -> tuple[float, int]:
         """The lowest log cost of an effective sample, and the count that has it."""
-        counts = (
-            np.array([self.particles])
-            if self.particles
-            else COUNTS[: COUNTS.searchsorted(most, "right")]
-        )
+        variances = noise.variances
+        felt = variances.sum() if self.together else variances.max()
+        if estimator.is_iid and self.can_hold:
+            felt = min(felt, GROUPS_FELT * variances.mean() + np.quantile(variances, 0.99))
+        felt *= self.strictness * len(self.likelihood.filters) * noise.settings.particles
         fixed, each = costs(estimator, noise.settings.reference is not None)
-        cost = np.log(MOVE_OVERHEAD + fixed + each * counts) + inefficiency(
-            felt * noise.settings.particles / counts
-        )
+        fixed += MOVE_OVERHEAD
+        # Particles that cost little beside the rest of a move insure against noise not yet seen.
+        cheap, allowed = COUNTS.searchsorted(0.4 * fixed / each, "right"), COUNTS.searchsorted(most, "right")
+        counts = np.array([self.particles]) if self.particles else COUNTS[max(min(cheap, allowed) - 1, 0) : allowed]
+        cost = np.log(fixed + each * counts) + inefficiency(felt / counts)
         return float(cost.min()), int(counts[cost.argmin()])
 
-    def _tune(
-        self,
-        estimator: Filter,
-        thetas: Sequence[np.ndarray],
-        old: Settings,
-        most: int,
-        guides: bool,
-    ) -> Settings:
-        references = [None]
-        if guides and (learnt := learn_reference(estimator, thetas[0])):
-            references.insert(0, learnt)
-        noises = []
-        for reference in references:
-            key = estimator, reference is not None
-            count = self.particles or min(
-                self.counts.get(key, 16 if reference else old.particles), most
-            )
-            noises.append(measure(estimator, thetas, Settings(count, reference), self.rng))
-
-        best = None
-        highest = np.max([noise.levels for noise in noises], axis=0)
-        for noise in noises:
-            # A guide that misses a mode looks quiet, but its estimates fall short of the other's.
+    def _choose_guide(self, estimator: Filter, thetas: Sequence[np.ndarray], old: Settings, most: int, guides: bool) -> Noise:
+        """The noise of the better of a newly learnt guide and none."""
+        reference = learn_reference(estimator, thetas[0]) if guides else None
+        plain = Settings(self.particles or (RIVAL_PARTICLES if old.reference else old.particles))
+        if reference is None:
+            return measure(estimator, thetas, plain, self.rng)
+        guided = Settings(self.particles or (old.particles if old.reference else 16), reference, self.look_ahead)
+        noises = [measure(estimator, thetas, settings, self.rng) for settings in (guided, plain)]
+        # A guide that misses a mode looks quiet, but its estimates fall short of the other's.
+        highest = np.maximum(noises[0].levels, noises[1].levels)
+        error = np.sqrt(sum(noise.variances.sum() for noise in noises) / (REPEATS * len(thetas)))
+        for i, noise in enumerate(noises):
             with np.errstate(invalid="ignore"):
-                shortfall = np.nan_to_num(highest - noise.levels, posinf=20.0).mean()
-            error = np.sqrt(
-                sum(other.variances.sum() for other in noises) / (REPEATS * len(thetas))
-            )
-            hidden = max(1.0, 2 * (shortfall - 3 * error) / (noise.variances.sum() + 1e-9))
-            cost, count = self._best_count(
-                estimator, noise, hidden * self._felt(estimator, noise.variances), most
-            )
-            self.counts[estimator, noise.settings.reference is not None] = count
-            if best is None or cost < best[0]:
-                best = cost, count, noise
-        assert best is not None
-        _, count, noise = best
-        for _ in range(
-            3
-        ):  # Variance falls as 1 / N only once it is small, so a long jump is checked.
-            if 0.4 < count / noise.settings.particles < 2.5 or len(thetas) == 1:
+                shortfall = np.nan_to_num(highest - noise.levels, posinf=20.0).mean() - 3 * error
+            if 2 * shortfall > noise.variances.sum():
+                noises[i] = noise._replace(variances=np.full(estimator.units, 2 * shortfall / estimator.units))
+        return min(noises, key=lambda noise: self._best(estimator, noise, most))
+
+    def _tune(self, estimator: Filter, thetas: Sequence[np.ndarray], old: Settings, most: int, guides: bool) -> Settings:
+        noise = self._choose_guide(estimator, thetas, old, most, guides)
+        _, count = self._best(estimator, noise, most)
+        # Variance falls as 1 / N only once it is small, so a long jump is checked on the way.
+        for _ in range(4 * (len(thetas) > 1)):
+            measured = noise.settings.particles
+            if 0.4 < count / measured < 2.5:
                 break
-            count = int(np.clip(count, noise.settings.particles // 4, noise.settings.particles * 8))
-            noise = measure(estimator, thetas, noise.settings._replace(particles=count), self.rng)
-            _, count = self._best_count(
-                estimator, noise, self._felt(estimator, noise.variances), most
-            )
-        self.counts[estimator, noise.settings.reference is not None] = count
-        self.variances[estimator] = noise.variances.sum() * noise.settings.particles / count
+            settings = noise.settings._replace(particles=min(max(count, measured // 4), 4 * measured))
+            noise = measure(estimator, thetas, settings, self.rng)
+            _, count = self._best(estimator, noise, most)
+        self._variances[estimator] = noise.variances.sum() * noise.settings.particles / count
         return noise.settings._replace(particles=count)

@@ -41,6 +41,7 @@ def declare(target: Target) -> dict[str, tuple[Any, list[int]]]:
         "moves": (np.int64, []),
         "position": (np.float64, [len(target.parameters.discrete) or 1]),
         "proposal_tuning": (np.float64, [1 + proposals]),
+        "has_proposal": (np.bool_, []),
         "data_checksum": (np.int64, []),
         "warning": (object, []),
     }
@@ -68,7 +69,7 @@ def of_kernel(target: Target, kernel: Kernel) -> dict[str, Any]:
     packed = np.concatenate(
         [[kernel.holds_seeds], *(proposal.pack() for proposal in kernel.proposals)]
     )
-    return {"moves": kernel.moves, "proposal_tuning": np.pad(packed, (0, size - len(packed)))}
+    return {"has_proposal": target.user_proposal is not None, "moves": kernel.moves, "proposal_tuning": np.pad(packed, (0, size - len(packed)))}
 
 
 def read_theta(likelihood: Likelihood, stats: Stats) -> np.ndarray:

@@ -20,7 +20,7 @@ MAX_MOVES = 100
 """The cap on `moves_per_draw="auto"`."""
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
-WINDOWS = (0.08, 0.12, 0.2, 0.35)
+WINDOWS = (0.07, 0.1, 0.16, 0.3)
 POINTS = 10
 """At which the noise is measured."""
 PATIENCE = 40
@@ -52,7 +52,7 @@ class WarmUp:
         size = max(len(block.coordinates) for block in blocks)
         self.sweeps_per_draw = 2 + size**2 // 12
         shared = any(block.owner == SHARED for block in blocks)
-        self.tuner = Tuner(target.likelihood, options.particles, shared, rng)
+        self.tuner = Tuner(target.likelihood, options.particles, rng, together=shared)
         self.kernel = Kernel((), options.moves or min(3 * size + 1, MAX_MOVES), False)
         self.outcomes: list[Outcome] = []
         """The true moves since this list was last emptied."""

@@ -1,0 +1,148 @@
+"""Whether a run can be trusted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_stats.base import array_stats
+
+from pymc_pmmh.analysis.fit import Fit, with_progress
+from pymc_pmmh.estimators.likelihood import SHARED
+from pymc_pmmh.estimators.protocol import Settings
+from pymc_pmmh.sampler.particles import variance
+from pymc_pmmh.sampler.watch import round_up
+
+POINTS, REPEATS = 20, 8
+PROBE_PARTICLES = 1000
+SURPRISE = 9.0
+"""Data whose log predictive density is this far below the usual are outlying: 4.2 sd, if normal."""
+NOISY = 3.0
+"""A variance of log Ẑ at which chains stick."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Print it for the verdict."""
+
+    noise: np.ndarray
+    """The standard deviation of log Ẑ at some of the posterior draws."""
+    longest_stuck: int
+    """The most draws in a row in which a chain accepted nothing."""
+    hard_times: list[Any]
+    """The times whose data the model finds far more surprising than the rest."""
+    summary: list[str]
+    problems: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        verdict = "The run can be trusted." if self.ok else "The run needs attention."
+        return "\n".join([verdict, *self.summary, *(f"- {problem}" for problem in self.problems)])
+
+
+def noise_at_draws(fit: Fit, rng: np.random.Generator, progressbar: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Some draws, and at each the variance of log Ẑ that the chain feels under its own settings."""
+    likelihood, draws, felt = fit.likelihood, fit.spread(POINTS), []
+    for draw in with_progress(draws, "Measuring noise", progressbar):
+        theta, tuning = fit.thetas[draw].copy(), fit.tuning(draw)
+        estimates = [likelihood.estimate(theta, likelihood.new_seeds(rng), tuning).by_unit for _ in range(REPEATS)]
+        variances = variance(np.array(estimates))
+        held = likelihood.is_iid & bool(fit.row(draw)["proposal_tuning"][0])
+        if held.any():  # These groups are refreshed one by one, so their noise does not add up.
+            variances = np.r_[variances[~held], variances[held].mean()]
+        one_by_one = likelihood.units > 1 and not (likelihood.owners() == SHARED).any()
+        felt.append(variances.max() if one_by_one else variances.sum())
+    return draws, np.array(felt)
+
+
+def filter_health(fit: Fit, rng: np.random.Generator) -> dict[str, xr.Dataset]:
+    """For each process, by unit and time, medians over draws for a bootstrap filter.
+
+    These are its ESS as a share of its particles, and the log predictive density of the data.
+    """
+    health = {}
+    for estimator in (f for f in fit.likelihood.filters if not f.is_iid):
+        system, reports = estimator.system, []
+        for draw in fit.spread(5):
+            run = estimator.start(fit.thetas[draw].copy(), Settings(PROBE_PARTICLES))
+            reports.append(run.reports(rng.integers(2**63, size=estimator.units)))
+        so_far, ess = np.moveaxis(reports, -1, 0)
+        rows = np.zeros(system.timeline.kept.shape)
+        for term in system.rows:
+            np.add.at(rows, (term.unit, term.time), 1)
+        with np.errstate(invalid="ignore"):
+            increments = np.median(np.diff(so_far, prepend=0.0), axis=0)
+        [dim] = estimator.axes[1]
+        labels = fit.model.coords.get(dim) or np.nanmax(system.timeline.times, axis=0)
+        columns = {"ess": np.median(ess, axis=0) / PROBE_PARTICLES, "log_density": increments, "rows": rows}
+        health[estimator.name] = xr.Dataset({k: (("unit", "time"), v) for k, v in columns.items()}, {"time": list(labels)})
+    return health
+
+
+def _hard_times(health: xr.Dataset) -> list[Any]:
+    rows, density = health["rows"].values, health["log_density"].values
+    hard = np.zeros(rows.shape[1], bool)
+    for own_rows, own in zip(rows, density, strict=True):
+        # The first data also pay for a vague start.
+        if len(times := np.flatnonzero((own_rows > 0) & ~np.isnan(own))[1:]) > 2:
+            per_row = own[times] / own_rows[times]
+            usual, lower = np.quantile(np.maximum(per_row, -1e300), [0.5, 0.25])
+            hard[times] |= (usual - per_row) * own_rows[times] > SURPRISE + 3 * (usual - lower) * own_rows[times]
+    return health.indexes["time"][hard].tolist()
+
+
+def _longest_stuck(accepted: np.ndarray) -> int:
+    edges = (np.flatnonzero(np.r_[True, chain > 0, True]) for chain in accepted)
+    return max(int(np.diff(own).max()) - 1 for own in edges)
+
+
+def diagnose(
+    idata: xr.DataTree, *, model: pm.Model | None = None, latent: Any = None, guide: Any = "auto",
+    estimator: Callable[..., Any] | None = None, random_seed: Any = None, progressbar: bool = True,
+) -> Diagnosis:  # fmt: skip
+    """Say in a few lines whether a run can be trusted, and what to change if not.
+
+    `model`, `latent`, `guide` and `estimator` are those that `PMMH` had.
+    """
+    fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
+    stats, problems = fit.stats, []
+    _, variances = noise_at_draws(fit, rng, progressbar)
+    typical, high = np.quantile(variances, [0.5, 0.9])
+    particles, moves = int(stats["num_particles"].max()), int(stats["moves"].max())
+    summary = [f"Noise of log Ẑ: sd {typical**0.5:.2f} typically, and {high**0.5:.2f} in the noisiest tenth of the posterior."]
+    if high > 2 * NOISY or typical > NOISY:
+        advice = f"Use `num_particles={round_up(particles * high)}` or more" if particles else "Make `estimator` less noisy"
+        problems.append(f"The estimate is too noisy: an sd near 1 is needed. {advice}.")
+
+    stuck = _longest_stuck(stats["accepted"].values)
+    summary.append(f"Longest stuck stretch: {stuck} of {fit.shape[1]} draws; {float(stats['accepted'].mean()):.0%} of moves accepted.")
+    if stuck * moves >= 100 and stuck >= 0.05 * fit.shape[1]:
+        problems.append("A chain sticks. Raise `num_particles` if the noise is high, and otherwise `tune`.")
+
+    if fit.thetas.size and fit.shape[1] >= 4:
+        draws = fit.thetas.T[np.ptp(fit.thetas, axis=0) > 0].reshape(-1, *fit.shape)
+        ess = float(array_stats.ess(draws).min()) if draws.size else 1.0
+        rhat = float(array_stats.rhat(draws).max()) if draws.size and fit.shape[0] > 1 else 1.0
+        summary.append(f"Parameters: smallest bulk ESS {ess:.0f}" + f", largest R-hat {rhat:.3f}" * (fit.shape[0] > 1) + ".")
+        if rhat > 1.01 + 4 / max(ess, 100) or ess < 50 * fit.shape[0]:
+            problems.append("The chains have not converged. Take more draws, for instance with `resume`.")
+
+    hard_times = []
+    for name, health in filter_health(fit, rng).items():
+        hard_times += (times := _hard_times(health))
+        ess = health["ess"].min("unit")
+        summary.append(f"Filter of {name}: lowest ESS {float(ess.min()):.1%} of its particles, at time {ess.to_series().idxmin()}.")
+        if times:
+            listed = ", ".join(map(str, times[:5])) + f" and {len(times) - 5} more" * (len(times) > 5)
+            problems.append(
+                f"The filter struggles at time {listed}, where the data are outlying. Check them, or "
+                "give the observations heavier tails."
+            )
+    if invalid := int(stats["invalid"].sum()):
+        problems.append(f"{invalid} proposals were rejected for a NaN state or density. Bound the priors, or mend the model.")
+    return Diagnosis(np.sqrt(variances), stuck, hard_times, summary, problems)

@@ -1,0 +1,55 @@
+"""Importance sampling over θ, with a fresh likelihood estimate at each draw."""
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy.special import softmax
+
+from pymc_pmmh.analysis.fit import Fit
+from pymc_pmmh.estimators.likelihood import Tuning
+from pymc_pmmh.sampler.mixture import Mixture, effective_sizes
+from pymc_pmmh.sampler.particles import COUNTS, Tuner
+from pymc_pmmh.sampler.proposals import Proposal
+
+GOOD_K = 0.7
+
+
+def density_of(draws: np.ndarray, effective: float) -> Proposal:
+    """A heavy-tailed density fitted to draws that are worth `effective` independent ones."""
+    mean, size = draws.mean(axis=0), draws.shape[1]
+    if not size:
+        return Proposal(Mixture(np.ones(1), mean[None], np.empty((1, 0, 0))))
+    # The ridge stands in for directions that too few draws cannot span.
+    ridge = np.diag(draws.std(axis=0) + 1e-12 * abs(mean) + 1e-100) * min(1, size / effective) ** 2
+    axes = np.hstack([(draws - mean).T / np.sqrt(len(draws)), ridge])
+    return Proposal(Mixture.from_axes(mean, axes)).refit(draws, np.full(size, effective))
+
+
+def posterior_density(fit: Fit, rng: np.random.Generator) -> Proposal:
+    discrete = fit.parameters.discrete
+    draws = np.where(discrete, fit.positions.round() + rng.uniform(-0.5, 0.5, fit.positions.shape), fit.positions)
+    effective = sum(effective_sizes(chain) for chain in np.split(draws, fit.shape[0]))
+    return density_of(draws, max(float(np.sum(effective)) / max(draws.shape[1], 1), 2.0))
+
+
+def fresh_tuning(fit: Fit, rng: np.random.Generator, look_ahead: bool = True) -> Tuning:
+    """Settings under which independent estimates are quiet, whatever the fit's own were."""
+    positions = fit.positions / (fit.positions.std(axis=0) + 1e-300)
+    central = ((positions - positions.mean(axis=0)) ** 2).sum(axis=1).argmin()
+    thetas = [theta.copy() for theta in fit.thetas[[central, *fit.spread(10)]]]
+    tuner = Tuner(fit.likelihood, None, rng, can_hold=False, look_ahead=look_ahead)
+    return tuner.tune(thetas, fit.likelihood.plain(64), COUNTS[-1])
+
+
+def effective_size(log_weights: np.ndarray) -> np.ndarray:
+    """Of each column."""
+    return 1 / (softmax(log_weights, axis=0) ** 2).sum(axis=0)
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """The shape of the weights' tail. Weights of zero are no part of it."""
+    finite = log_weights[np.isfinite(log_weights)]
+    if len(finite) < 25:
+        return np.inf
+    if np.ptp(np.sort(finite)[-len(finite) // 10 :]) < 1e-9:
+        return -np.inf
+    return float(array_stats.psislw(-finite)[1])

@@ -1,0 +1,126 @@
+"""Leave-future-out predictive scores.
+
+The score of the data in a window is a ratio of evidences: of the data to its end, and of the data
+before it. A filter that does not look ahead estimates the likelihood of every prefix in one run, so
+one pool of importance samples serves them all. Where its weights fail, the pool is added to.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_stats.utils import ELPDDataLFO
+from scipy.special import logsumexp, softmax
+
+from pymc_pmmh.analysis.fit import Fit, with_progress
+from pymc_pmmh.analysis.importance import (
+    GOOD_K, density_of, effective_size, fresh_tuning, pareto_k, posterior_density,
+)  # fmt: skip
+from pymc_pmmh.estimators.likelihood import Tuning, check_count
+from pymc_pmmh.sampler.proposals import Proposal
+
+MAX_REFITS = 24
+ENOUGH = 0.3
+"""The effective sample size that each prefix needs, as a share of one batch."""
+
+
+def lfo(
+    idata: xr.DataTree, min_observations: int, horizon: int = 1, *, draws: int = 1500,
+    model: pm.Model | None = None, latent: Any = None, guide: Any = "auto", random_seed: Any = None,
+    progressbar: bool = True,
+) -> ELPDDataLFO:  # fmt: skip
+    """Score each `horizon` times of data by their joint predictive density given all earlier data.
+
+    The first window follows `min_observations` times. A panel's series are scored together.
+    `draws` is the size of each batch of importance samples, and `model`, `latent` and `guide` are
+    those that `PMMH` had. The result goes to `az.compare`.
+    """
+    fit, rng = Fit(idata, model, latent, guide), np.random.default_rng(random_seed)
+    filters = fit.likelihood.filters
+    lengths = {f.system.timeline.kept.shape[1] for f in filters if not f.is_iid}
+    if len(lengths) != 1:
+        raise ValueError(
+            "`lfo` needs a latent process, or several with the same number of times. For independent "
+            "effects use `compute_group_log_likelihood`."
+        )
+    [length] = lengths
+    first, horizon = check_count(min_observations, "min_observations"), check_count(horizon, "horizon")
+    if first + horizon > length:
+        raise ValueError(f"`min_observations` + `horizon` is {first + horizon}, but the series has {length} times.")
+
+    tuning, densities = fresh_tuning(fit, rng, look_ahead=False), [posterior_density(fit, rng)]
+    positions, log_joint, refits = np.empty((0, fit.positions.shape[1])), np.empty((0, length - first + 1)), []
+    while True:
+        batch = np.array([densities[-1].draw(rng)[0] for _ in range(check_count(draws, "draws"))])
+        runs = with_progress(batch, f"Leave-future-out, batch {len(densities)}", progressbar)
+        log_joint = np.vstack([log_joint, [_prefixes(fit, p, tuning, length, rng)[first - 1 :] for p in runs]])
+        positions = np.vstack([positions, batch])
+        log_weights = log_joint - _pooled_log_density(densities, positions)[:, None]
+        sizes, ks = effective_size(log_weights), np.array([pareto_k(column) for column in log_weights.T])
+        failing = np.flatnonzero(~((sizes >= ENOUGH * draws) & (ks <= GOOD_K)))
+        if not len(failing) or len(refits) == MAX_REFITS:
+            break
+        # Aim as far back as the pool can still see, so that one batch mends many prefixes.
+        visible = failing[sizes[failing] >= ENOUGH * draws / 5]
+        target = visible[0] if len(visible) else failing[-1]
+        refits.append(first + target)
+        densities.append(_refit(positions, log_weights[:, target], rng))
+
+    prefix = logsumexp(log_weights, axis=0)
+    scores, ks = prefix[horizon:] - prefix[:-horizon], np.maximum(ks[horizon:], ks[:-horizon])
+    weights = log_weights[:, -1] - prefix[-1]
+    with np.errstate(invalid="ignore"):
+        windows = (log_joint[:, horizon:] - log_joint[:, :-horizon])[np.isfinite(weights)]
+    in_sample = logsumexp(weights[np.isfinite(weights), None] + windows, axis=0)
+    if len(failing):
+        warnings.warn(
+            f"The importance weights stay poor for {len(failing)} of the prefixes, so their scores are "
+            "unreliable. Raise `min_observations` or `draws`.",
+            stacklevel=2,
+        )
+    [dim] = next(f for f in filters if not f.is_iid).axes[1]
+    labels = fit.model.coords.get(dim) or range(length)
+    coords = {dim: list(labels[first : first + len(scores)])}
+    return ELPDDataLFO(
+        elpd=float(scores.sum()),
+        se=float(np.sqrt(len(scores)) * scores.std()),
+        p=float((in_sample - scores).sum()),
+        n_samples=len(positions),
+        n_data_points=len(scores),
+        scale="log",
+        warning=bool(len(failing)),
+        good_k=GOOD_K,
+        elpd_i=xr.DataArray(scores, coords, dim),
+        pareto_k=xr.DataArray(ks, coords, dim),
+        forecast_horizon=horizon,
+        min_observations=first,
+        refits=np.array(refits, int),
+        n_refits=len(refits),
+    )
+
+
+def _prefixes(fit: Fit, position: np.ndarray, tuning: Tuning, length: int, rng: np.random.Generator) -> np.ndarray:
+    """log p₀ + log Ẑ for the data up to each time. Data that belong to no time count throughout."""
+    likelihood = fit.likelihood
+    log_prior, _, theta = fit.parameters.constrain(position)
+    total = np.full(length, log_prior)
+    if np.isfinite(log_prior):
+        total += likelihood.exact(theta)
+        for estimator, settings in zip(likelihood.filters, tuning, strict=True):
+            seeds = rng.integers(2**63, size=estimator.units)
+            total += estimator.start(theta, settings).reports(seeds)[..., 0].sum(axis=0)
+    return np.where(total < np.inf, total, -np.inf)
+
+
+def _pooled_log_density(densities: list[Proposal], positions: np.ndarray) -> np.ndarray:
+    each = [[q.fit.at(q.straightened(position))[0] for position in positions] for q in densities]
+    return logsumexp(each, axis=0) - np.log(len(densities))
+
+
+def _refit(positions: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> Proposal:
+    """A density for weighted draws. Weights that rest on too few of them are tempered first."""
+    while (size := float(effective_size(log_weights))) < min(10 + 5 * positions.shape[1], np.isfinite(log_weights).sum() / 2):
+        log_weights = 0.8 * log_weights
+    return density_of(rng.choice(positions, int(4 * size), p=softmax(log_weights)), size)

@@ -1,0 +1,105 @@
+"""Long runs: continuing a fit, and spreading its chains over a cluster."""
+
+import threading
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.stats.convergence import log_warnings, run_convergence_checks
+from pymc.util import get_random_generator
+
+from pymc_pmmh.analysis.fit import Fit
+from pymc_pmmh.sampler.step import PMMH
+
+# PyTensor cannot compile in two threads at once, and a Dask worker has several.
+_ONE_CHAIN_AT_A_TIME = threading.Lock()
+
+
+def resume(
+    idata: xr.DataTree, draws: int, *, model: pm.Model | None = None, latent: Any = None,
+    guide: Any = "auto", estimator: Callable[..., Any] | None = None,
+    proposal: Callable[..., Any] | None = None, random_seed: Any = None, **kwargs: Any,
+) -> xr.DataTree:  # fmt: skip
+    """Add `draws` to every chain of a fit, from its last state and with no second warm-up.
+
+    `model`, `latent`, `guide`, `estimator` and `proposal` are those that `PMMH` had. Further
+    keywords go to `pm.sample`. The result is a new tree, without groups such as
+    `posterior_predictive` that only the old draws had.
+    """
+    fit = Fit(idata, model, latent, guide, estimator)
+    chains, done = fit.shape
+    step = PMMH(latent=latent, guide=guide, proposal=proposal, estimator=estimator, model=fit.model)
+    step.resume_from = [fit.row((chain + 1) * done - 1) for chain in range(chains)]
+    if step.resume_from[0]["has_proposal"] != (proposal is not None):
+        raise ValueError("`resume` needs a `proposal` if the fit had one, and only then.")
+    # The state enters the seed, so the seed of an earlier stretch cannot repeat that stretch.
+    state = zlib.crc32(np.ascontiguousarray(fit.stats["u_seed"].values[:, -1]))
+    seed = np.random.SeedSequence([int(get_random_generator(random_seed).integers(2**63)), done, state])
+    old = idata["posterior"].to_dataset().isel(draw=slice(done))
+    check = kwargs.pop("compute_convergence_checks", True)
+    new = pm.sample(
+        draws, tune=0, chains=chains, step=step, model=fit.model, random_seed=np.random.default_rng(seed),
+        var_names=[name for name in old.data_vars if name in fit.model.named_vars],
+        compute_convergence_checks=False, **kwargs,
+    )  # fmt: skip
+    if new["posterior"].sizes["chain"] < chains:
+        warnings.warn("Sampling stopped before every chain had new draws, so the fit is unchanged.", stacklevel=2)
+        return idata
+    groups = {name: group.to_dataset() for name, group in idata.children.items() if "draw" not in group.dims or name.startswith(("warmup", "prior"))}
+    for name, before in (("posterior", old), ("sample_stats", fit.stats)):
+        after = new[name].to_dataset()
+        after = after.assign_coords(chain=before["chain"], draw=int(before["draw"][-1]) + 1 + after["draw"])
+        # Backends name the stats' own dims differently, so they join by position.
+        common = {key: (value.dims, before[key].values) for key, value in after.items() if key in before}
+        before = xr.Dataset(common, dict(after.drop_dims("draw").coords) | {"draw": before["draw"]}, before.attrs)
+        groups[name] = xr.concat([before, after[list(common)]], "draw", join="override")
+    return _checked(xr.DataTree.from_dict(groups), fit.model, check)
+
+
+def sample_on(
+    client: Any, draws: int = 1000, *, step: PMMH, chains: int = 4, random_seed: Any = None,
+    initvals: Any = None, model: pm.Model | None = None, compute_convergence_checks: bool = True,
+    **kwargs: Any,
+) -> xr.DataTree:  # fmt: skip
+    """Run `pm.sample` with one task for each chain on a Dask `distributed` client.
+
+    The draws are those that `pm.sample` gives for the same seed. Dask runs a lost worker's chain
+    again. Further keywords go to `pm.sample`.
+    """
+    if model is not None and model is not step.model:
+        raise ValueError("`step` was made for another model than `model`.")
+    starts = initvals if isinstance(initvals, Sequence) else [initvals] * chains
+    if len(starts) != chains:
+        raise ValueError(f"`initvals` has {len(starts)} entries, but there are {chains} chains.")
+    seed = get_random_generator(random_seed).bit_generator.seed_seq
+    kwargs |= {"draws": draws, "chains": 1, "cores": 1, "progressbar": False, "compute_convergence_checks": False}
+    futures = []
+    for chain, start in enumerate(starts):
+        # `pm.sample` spawns a child for each chain, so this one's first child is that chain's.
+        own = np.random.SeedSequence(**seed.state | {"n_children_spawned": seed.n_children_spawned + chain})
+        job = cloudpickle.dumps(kwargs | {"step": step, "initvals": start, "random_seed": np.random.default_rng(own)})
+        futures.append(client.submit(_sample_chain, job, pure=False))
+    fits = client.gather(futures)
+    groups = {
+        name: xr.concat([fit[name].assign_coords(chain=[i]) for i, fit in enumerate(fits)], "chain") if "chain" in group.dims else group
+        for name, group in fits[0].items()
+    }
+    return _checked(xr.DataTree.from_dict(groups), step.model, compute_convergence_checks)
+
+
+def _sample_chain(job: bytes) -> dict[str, xr.Dataset]:
+    with _ONE_CHAIN_AT_A_TIME:
+        kwargs = cloudpickle.loads(job)
+        fit = pm.sample(model=kwargs["step"].model, **kwargs)
+    return {name: group.to_dataset() for name, group in fit.children.items()}
+
+
+def _checked(idata: xr.DataTree, model: pm.Model, check: bool) -> xr.DataTree:
+    if check:
+        log_warnings(run_convergence_checks(idata, model))
+    return idata
