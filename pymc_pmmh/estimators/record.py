@@ -19,7 +19,7 @@ def check_size(likelihood: Likelihood, particles: list[int]) -> None:
     if size > MAX_RECORD:
         raise ValueError(
             f"Keeping every particle at every time would take {size:,} numbers, and the limit is "
-            f"{MAX_RECORD:,} (2 GiB). Use fewer particles; log Ẑ and the selected path have no such limit."
+            f"{MAX_RECORD:,} (2 GiB). Use fewer particles; log Ẑ and the path have no such limit."
         )
 
 
@@ -79,8 +79,8 @@ def _record(estimator: Filter, run: Run, seeds: np.ndarray) -> xr.Dataset:
         means = np.where(weights[:, :, None] != 0, states * weights[:, :, None], 0).sum(axis=-1)
     lineage, units = np.empty(ess.shape, np.int64), np.arange(len(picks))
     lineage[:, -1] = picks
-    for time in range(ess.shape[1] - 1, 0, -1):
-        lineage[:, time - 1] = ancestors[units, time, lineage[:, time]]
+    for later in range(ess.shape[1] - 1, 0, -1):
+        lineage[:, later - 1] = ancestors[units, later, lineage[:, later]]
 
     variables, cells = {}, run.system.cells
     for rv, (unit, time, component) in cells.items():
@@ -89,6 +89,8 @@ def _record(estimator: Filter, run: Run, seeds: np.ndarray) -> xr.Dataset:
         if not np.isnan(particles).any():
             particles = particles.astype(rv.dtype)
         chosen = np.take_along_axis(particles, lineage[unit, time][..., None], axis=-1)[..., 0]
+        if not (alive := so_far[unit, -1] > -np.inf).all():
+            chosen = np.where(alive, chosen, np.nan)
         variables[f"particles{suffix}"] = (*dims, "particle"), particles
         variables[f"path{suffix}"] = dims, chosen
         variables[f"filtered_mean{suffix}"] = dims, means[unit, time, component]

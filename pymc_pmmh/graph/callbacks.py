@@ -74,16 +74,27 @@ def _attempt(op: RandomVariable, rng: np.random.Generator, arrays: list[np.ndarr
         return np.nan
 
 
-def any_node(node: Apply, output: int, fixed: dict[Any, Any], varying: Sequence[Any]) -> Batched:
-    """One output of a node, as a function of its `varying` inputs."""
+def any_node(node: Apply, fixed: dict[Any, Any], varying: Sequence[Any], ndim: int) -> Batched:
+    """A node's outputs end to end, from its `varying` inputs at one place in `ndim` batch axes."""
     rngs = [v for v in node.inputs if isinstance(v.type, RandomType)]
-    stand_ins = {v: v.type() for v in (*varying, *rngs)}
-    inputs = [
-        stand_ins[v] if v in stand_ins else v.type.make_constant(fixed[v]) for v in node.inputs
-    ]
-    result = node.clone_with_new_inputs(inputs, strict=False).outputs[output]
+    cores = [v.type.clone(shape=v.type.shape[ndim:])() if ndim else v.type() for v in varying]
+    new = {
+        v: pt.shape_padleft(core, ndim) if ndim else core
+        for v, core in zip(varying, cores, strict=True)
+    }
+    new |= {v: v.type.make_constant(value) for v, value in fixed.items()} | {
+        v: v.type() for v in rngs
+    }
+    outputs = node.clone_with_new_inputs([new[v] for v in node.inputs], strict=False).outputs
+    result = pt.concatenate(
+        [
+            pt.as_tensor(v).ravel().astype("float64")
+            for v in outputs
+            if not isinstance(v.type, RandomType)
+        ]
+    )
     if rngs:  # Vectorising would give every particle the same draw.
-        one = pytensor.function(list(stand_ins.values()), result, on_unused_input="ignore")
+        one = pytensor.function([*cores, *map(new.get, rngs)], result, on_unused_input="ignore")
 
         def each(arrays: list[np.ndarray], count: int, seed: int) -> list[np.ndarray]:
             typed = [array.astype(v.dtype) for array, v in zip(arrays, varying, strict=True)]
@@ -93,7 +104,7 @@ def any_node(node: Apply, output: int, fixed: dict[Any, Any], varying: Sequence[
             ]
 
         return each
-    batches = [pt.tensor(dtype="float64", shape=(None, *v.type.shape)) for v in varying]
-    typed = {stand_ins[v]: batch.astype(v.dtype) for v, batch in zip(varying, batches, strict=True)}
+    batches = [pt.tensor(dtype="float64", shape=(None, *core.type.shape)) for core in cores]
+    typed = {core: batch.astype(core.dtype) for core, batch in zip(cores, batches, strict=True)}
     function = pytensor.function(batches, vectorize_graph(result, typed))
     return lambda arrays, count, seed: function(*arrays)

@@ -20,11 +20,18 @@ from pymc_pmmh.kernels import draws, elementary, native, random
 from pymc_pmmh.kernels.native import LANES
 
 MAX_OPERATIONS = 20_000
+MAX_VALUES = 4_000
+"""That one particle holds at a time. Each takes 1 KiB of the stack."""
+TOO_LARGE = (
+    f"is too large: for one particle the limit is {MAX_OPERATIONS:,} operations and {MAX_VALUES:,} "
+    "values. If parts of the state are independent, declare them as a panel."
+)
 
 # Rough nanoseconds for one particle. Warm-up weighs its options by these, never by a clock.
 VECTORISED = {
     "exp": 1.0, "expm1": 1.0, "log": 1.2, "log1p": 1.6, "log1mexp": 4.0, "softplus": 2.6,
-    "sigmoid": 1.3, "tanh": 1.4, "power": 2.6, "gammaln": 4.0, "erf": 3.0, "erfc": 2.6, "erfcx": 2.6,
+    "sigmoid": 1.3, "tanh": 1.4, "power": 2.6, "gammaln": 4.0, "erf": 3.0, "erfc": 2.6,
+    "erfcx": 2.6,
 }  # fmt: skip
 LIBM = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "arcsinh",
         "arccosh", "arctanh")  # fmt: skip
@@ -69,16 +76,15 @@ def write_kernel(outputs: Mapping[int, Expr], label: str, into: str = "target") 
     """A kernel that writes each expression to its row of `target`, or to its entry of `env`."""
     nodes = ordered(outputs.values())
     if len(nodes) > MAX_OPERATIONS:
-        raise ValueError(
-            f"{label} takes {len(nodes):,} operations for one particle, and the limit is "
-            f"{MAX_OPERATIONS:,}. If parts of the state are independent, declare them as a panel."
-        )
+        raise ValueError(f"{label} {TOO_LARGE}")
     writer = _Writer(nodes)
     lines = writer.outer_lines()
     if into == "env":
         lines += [f"env[{position}] = {writer.name(expr)}" for position, expr in outputs.items()]
     else:
         lines += writer.particle_lines(outputs)
+    if writer.stack_rows > MAX_VALUES:
+        raise ValueError(f"{label} {TOO_LARGE}")
     source = "def kernel(env, row, source, target, width, key):\n    " + "\n    ".join(
         [*lines, "return"]
     )
@@ -186,7 +192,8 @@ class _Writer:
         ]
         rest = f"count, split(split(key, {site}), start)"
         if block.op == "callback":
-            return f"call_c(int({self.name(block.args[0])}), ({pointers[0]}, shift(w, {first}), {rest}))"
+            address = self.name(block.args[0])
+            return f"call_c(int({address}), ({pointers[0]}, shift(w, {first}), {rest}))"
         return f"{block.op}({', '.join(pointers)}, {rest})"
 
 

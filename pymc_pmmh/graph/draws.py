@@ -12,14 +12,11 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import normal_lcdf
 from pymc.distributions.distribution import SymbolicRandomVariable
-from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
-from pytensor.graph.traversal import apply_ancestors
-from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_pmmh.graph.rewrites import open_nested
+from pymc_pmmh.graph.rewrites import draws_in_a_loop, open_nested
 from pymc_pmmh.process.tracing import rebuild
 from pymc_pmmh.process.values import Values
 
@@ -27,7 +24,7 @@ type Shape = tuple[int, ...]
 
 
 class Draw(Op):
-    """Independent draws of one kind. Each Op is a site of its own, so none is merged with another."""
+    """Independent draws of one kind. Each Op is a site of its own, so none is merged."""
 
     def __init__(self, kind: str | RandomVariable, batch: Shape, core: Shape = ()) -> None:
         self.kind, self.batch, self.core = kind, batch, core
@@ -128,7 +125,7 @@ def _truncated_normal(batch: Shape, mu: Any, sigma: Any, lower: Any, upper: Any)
     return _valid((sigma > 0) & (lower < upper), pt.clip(draw, lower, upper))
 
 
-def _wald(batch: Shape, mu: Any, lam: Any, shift: Any) -> Variable:
+def _wald(batch: Shape, mu: Any, lam: Any, shift: Any = 0.0) -> Variable:
     w = mu * _normal(batch) ** 2 / (2 * lam)
     ratio = 1 + w + pt.sqrt(w * (w + 2))
     draw = pt.switch(_uniform(batch) * (1 + ratio) <= ratio, mu / ratio, mu * ratio)
@@ -150,7 +147,6 @@ FORMS: dict[str, Callable[..., Variable]] = {
     ),
     "truncated_normal": _truncated_normal,
     "t": _student,
-    "studentt": _student,
     "wald": _wald,
     "uniform": lambda batch, a, b: _valid(a <= b, a + (b - a) * _uniform(batch)),
     "exponential": lambda batch, scale: -pt.log(_uniform(batch)) * _valid(scale >= 0, scale),
@@ -179,22 +175,18 @@ FORMS: dict[str, Callable[..., Variable]] = {
 def lower_draws(
     outputs: Sequence[Variable], trial: Values, by_quantile: bool = False
 ) -> list[Variable]:
-    """Replace all draws by their forms. `by_quantile` makes continuous ones functions of a normal."""
+    """Replace draws by their forms. `by_quantile` makes continuous ones functions of a normal."""
 
     def lower(node: Apply) -> list[Variable] | None:
         op = node.op
         if isinstance(op, RandomVariable):
             draw = _lower(node, trial.shape(node.outputs[1]), by_quantile)
             return [node.outputs[0], draw.astype(node.outputs[1].dtype)]
-        if isinstance(op, SymbolicRandomVariable) and not _has_loop(op):
+        if isinstance(op, SymbolicRandomVariable) and not draws_in_a_loop(node):
             return open_nested(node, lower)
         return None
 
     return rebuild(outputs, {}, lower)
-
-
-def _has_loop(op: OpFromGraph) -> bool:
-    return any(isinstance(node.op, Scan) for node in apply_ancestors(op.fgraph.outputs))
 
 
 def _lower(node: Apply, shape: Shape, by_quantile: bool) -> Variable:

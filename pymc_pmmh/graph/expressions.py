@@ -4,7 +4,7 @@ Every value is a float, integers and booleans too, so an invalid count can be Na
 expressions are built. One that differs from row to row is a *column*.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import reduce
 from hashlib import blake2b
@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+UNROLL = 8
+"""The longest axis over which we unroll, where PyTensor or a table could do the work."""
 LOG_OF_SMALLEST = -709.0
 """Below this, exp(x) counts as zero: its reciprocal would overflow."""
 
@@ -134,6 +136,15 @@ def switch(condition: Any, yes: Any, no: Any) -> Expr:
     return apply("switch", condition, yes, no)
 
 
+def choose(values: Sequence[Expr] | Mapping[int, Expr], positions: np.ndarray) -> Expr:
+    """`values[position]` for each row."""
+    first, *others = np.unique(positions[positions >= 0])
+    result = values[first]
+    for position in others:
+        result = switch(positions == position, values[position], result)
+    return result
+
+
 def dot(left: Iterable[Expr], right: Iterable[Expr]) -> Expr:
     """A sum of products that skips the zeros of a sparse matrix."""
     pairs = zip(left, right, strict=True)
@@ -141,7 +152,7 @@ def dot(left: Iterable[Expr], right: Iterable[Expr]) -> Expr:
 
 
 def load(array: str, position: Any) -> Expr:
-    """A read from a kernel's argument: an entry of `env` or `row`, a row of `source` or `target`."""
+    """A kernel's read of an entry of `env` or `row`, or of a row of `source` or `target`."""
     level = {"env": Level.THETA, "row": Level.ROW}.get(array, Level.PARTICLE)
     return Expr(array, [constant(position)], level=level)
 

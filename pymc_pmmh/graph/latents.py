@@ -85,7 +85,7 @@ def readings(
                     f"'{rv.name}' cannot be integrated out: its elements are drawn together, so it "
                     "does not factor into independent groups. Leave it out of `latent`."
                 )
-            return [_effects(rv, stand_ins, shape, axes, guide) for axes in options]
+            return [_effects(rv, stand_ins, trial, axes, guide) for axes in options]
         found = [_time_series(rv, stand_ins, shape, axes) for axes in options]
     return found if guide is None else [_guided(latent, guide, stand_ins) for latent in found]
 
@@ -97,8 +97,8 @@ def _markov_process(
     dynamics = node.op.dynamics(rebuild(node.inputs, stand_ins))
     if len(rvs) < len(dynamics.states):
         raise ValueError(
-            f"Only some states of '{dynamics.name}' are free variables. They move together, so none "
-            "can be observed or set on its own: observe it with noise, or change the transition."
+            f"Only some states of '{dynamics.name}' are free variables. They move together, so "
+            "none can be observed or set on its own: observe it with noise, or change the transition."
         )
     unit_axes, time_axes = ((0,), (1,)) if dynamics.is_panel else ((), (0,))
     cells, start = {}, 0
@@ -111,7 +111,7 @@ def _markov_process(
 def _panel(
     rv: Variable, batch: tuple[int, ...], axes: tuple[int, ...], length: int
 ) -> tuple[Dynamics, Callable[..., Variable]]:
-    """A process that is yet to be filled in, and a function that takes a unit's share of a tensor."""
+    """A process yet to be filled in, and a function that takes a unit's share of a tensor."""
     clock, units = new_clock(), math.prod(batch[axis] for axis in axes)
     others = tuple(n for axis, n in enumerate(batch) if axis not in axes)
 
@@ -128,10 +128,11 @@ def _panel(
 def _effects(
     rv: Variable,
     stand_ins: Mapping[Variable, Variable],
-    shape: tuple[int, ...],
+    trial: Values,
     axes: tuple[int, ...],
     guide: Any,
 ) -> Latent:
+    shape = trial.shape(stand_ins[rv])
     prior = whole = detached(rv, stand_ins)
     batch_ndim = rv.ndim - rv.owner.op.ndim_supp
     dynamics, own = _panel(rv, shape[:batch_ndim], axes, 1)
@@ -146,8 +147,14 @@ def _effects(
                 f"The guide for '{rv.name}' must match it in being discrete or continuous, and in "
                 "being univariate or multivariate."
             )
+        try:
+            np.broadcast_to(np.empty(trial.shape(detached(guide, stand_ins))), shape)
+        except ValueError as error:
+            raise ValueError(f"The guide for '{rv.name}' must fit its shape, {shape}.") from error
         whole = change_dist_size(detached(guide, stand_ins), shape[:batch_ndim])
         weight = own(pm.logp(prior, stand_ins[rv]) - pm.logp(whole, stand_ins[rv])).sum()
+    elif rv.owner.op.name in ("flat", "half_flat"):
+        raise ValueError(f"'{rv.name}' has no prior to draw from, so it needs a `guide`.")
     init = own(whole, shape[batch_ndim:])
     dynamics = replace(dynamics, states=[init.type()], init=[init])
     return Latent({rv: _cells(shape, axes, ())}, dynamics, axes, (), whole, init_weight=weight)
@@ -181,7 +188,7 @@ def _time_series(
         init = pt.stack([start[..., -lag] for lag in range(lags)]).astype(rv.dtype)
         state = init.type()
         mean = sum(rhos[..., lag - lags] * state[lag] for lag in range(lags))
-        drawn = pm.Normal.dist(mean + rhos[..., 0] * op.constant_term, own(inputs[1]))
+        drawn = pm.Normal.dist(mean + rhos[..., 0] * int(op.constant_term), own(inputs[1]))
         latest = pt.switch(dynamics.clock.index < lags, state[-1], drawn)
         step = pt.concatenate([latest[None], state[:-1]])
     dynamics = replace(dynamics, states=[state], init=[init], step=[step])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
 
 from pymc_pmmh.graph.draws import lower_draws
 from pymc_pmmh.graph.environment import Environment
@@ -16,7 +17,7 @@ from pymc_pmmh.graph.latents import Latent
 from pymc_pmmh.graph.rewrites import prepare
 from pymc_pmmh.graph.scalariser import Scalariser
 from pymc_pmmh.process.schedule import Clock, schedule
-from pymc_pmmh.process.tracing import in_order, substitute
+from pymc_pmmh.process.tracing import draws_in, substitute
 from pymc_pmmh.process.values import Values
 
 
@@ -69,7 +70,9 @@ def _elements(
     scalariser: Scalariser, graphs: Sequence[Variable], by_quantile: bool = False
 ) -> list[list[Expr]]:
     """Every element of each graph."""
-    graphs = prepare(lower_draws(graphs, scalariser.trial, by_quantile))
+    for draw in draws_in(graphs):
+        scalariser.check_shape(draw)
+    graphs = prepare(lower_draws(graphs, scalariser.trial, by_quantile), scalariser.trial)
     return [[scalariser.element(g, np.array([i])) for i in scalariser.ids(g).flat] for g in graphs]
 
 
@@ -103,14 +106,13 @@ def init_move(
     graphs = [init for latent in latents for init in latent.dynamics.init]
     graphs.append(_total([latent.init_weight for latent in latents]))
     wholes = {rv: latent.whole for latent in latents if latent.is_iid for rv in latent.cells}
-    # Effects may depend on each other, and so may their guides: each pass resolves one link.
-    for _ in wholes:
-        values = {parameters.stand_ins[rv]: wholes[rv] for rv in in_order(list(wholes))}
-        resolved = substitute([*graphs, *wholes.values()], values)
-        graphs, wholes = (
-            resolved[: len(graphs)],
-            dict(zip(wholes, resolved[len(graphs) :], strict=True)),
-        )
+    # Effects and their guides may read each other. Putting in one at a time copies no draw.
+    for rv in list(wholes):
+        if parameters.stand_ins[rv] in ancestors([wholes[rv]]):
+            raise ValueError(f"The guides leave '{rv.name}' to be drawn given itself.")
+        resolved = substitute([*graphs, *wholes.values()], {parameters.stand_ins[rv]: wholes[rv]})
+        graphs, rest = resolved[: len(graphs)], resolved[len(graphs) :]
+        wholes = dict(zip(wholes, rest, strict=True))
     clock = {latent.dynamics.clock.unit: np.arange(units) for latent in latents}
     scalariser = Scalariser(env, {}, clock, size, quiet)
     *states, [log_weight] = _elements(scalariser, graphs, by_quantile)
@@ -134,7 +136,7 @@ def step_move(
         value = load("source", start + np.where(flat >= 0, flat, flat.max()))
         return switch(steps.opens_gap & reset, 0, value)
 
-    readers, clock, start = {}, {}, 0
+    readers, clock, start = {}, dict[Variable, np.ndarray](), 0
     for latent, values in zip(latents, steps.clocks, strict=True):
         clock |= dict(zip(latent.dynamics.clock, values, strict=True))
         for state, reset in zip(latent.dynamics.states, latent.dynamics.reset, strict=True):

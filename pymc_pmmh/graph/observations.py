@@ -12,7 +12,9 @@ from pymc.distributions.distribution import PartialObservedRV
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.math import Sum
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Dot, Sum
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_pmmh.process.tracing import detached
 from pymc_pmmh.process.values import Values
@@ -23,7 +25,7 @@ class Term(NamedTuple):
 
     name: str
     logp: Variable
-    present: Any = True
+    present: Any = np.True_
     """Which rows have data."""
     data: np.ndarray | None = None
 
@@ -34,7 +36,11 @@ def split_sums(name: str, logp: Variable) -> list[Term]:
     if node is None:
         return [Term(name, logp)]
     op = getattr(node.op, "scalar_op", None) if logp.ndim == 0 else None
-    if isinstance(node.op, Sum | TypeCastingOp) or isinstance(op, ps.Add | ps.Identity):
+    if isinstance(node.op, Dot) and all(logp.broadcastable):
+        return [Term(name, node.inputs[0] * node.inputs[1].T)]
+    if isinstance(node.op, Sum | TypeCastingOp | DimShuffle) or isinstance(
+        op, ps.Add | ps.Identity
+    ):
         return [term for part in node.inputs for term in split_sums(name, part)]
     if isinstance(op, ps.Sub):
         return split_sums(name, node.inputs[0]) + split_sums(name, -node.inputs[1])
@@ -67,6 +73,15 @@ def _with_gaps(
     return dist, np.where(missing, 0, data), missing
 
 
+def _check_rows(name: str, dist: Variable, rows: tuple[int, ...], trial: Values) -> None:
+    """`pm.set_data` may have changed the length of the data and not that of the parameters."""
+    op = dist.owner.op
+    for parameter in op.dist_params(dist.owner) if isinstance(op, RandomVariable) else ():
+        own = trial.shape(parameter)[: dist.ndim - op.ndim_supp]
+        if any(n not in (1, whole) for n, whole in zip(own[::-1], rows[::-1], strict=False)):
+            raise ValueError(f"'{name}' has {rows} rows of data, but a parameter for {own} rows.")
+
+
 def observed_terms(
     rv: Variable, stand_ins: Mapping[Variable, Variable], trial: Values
 ) -> list[Term]:
@@ -75,6 +90,7 @@ def observed_terms(
         rv.name.removesuffix("_observed"),
         tuple(range(-getattr(dist.owner.op, "ndim_supp", 0), 0)),
     )
+    _check_rows(name, dist, data.shape[: data.ndim - len(core)], trial)
     if (missing.any(axis=core) != missing.all(axis=core)).any():
         logp = _partial(dist, name)[0](
             pt.as_tensor(data), ~missing, *dist.owner.op.dist_params(dist.owner)
@@ -101,7 +117,7 @@ def imputed_draw(
 
 
 def _whitened(residual: Variable, seen: np.ndarray, cov: Variable) -> tuple[Variable, Variable]:
-    """L⁻¹ times the observed residuals, and L, where the unobserved have variance 1 and residual 0."""
+    """L⁻¹ times the observed residuals, and L. The unobserved have variance 1 and residual 0."""
     root = pt.linalg.cholesky(
         pt.switch(seen[..., None] & seen[..., None, :], cov, np.eye(seen.shape[-1]))
     )
@@ -188,7 +204,7 @@ PARTIAL_ROWS = {
 def _partial(dist: Variable, name: str) -> Any:
     if dist.owner.op.name not in PARTIAL_ROWS:
         raise NotImplementedError(
-            f"Some rows of '{name}' are partly missing, which is supported for MvNormal, MvStudentT, "
-            "Multinomial and Dirichlet. Mark those rows as wholly missing."
+            f"Some rows of '{name}' are partly missing, which is supported for MvNormal, "
+            "MvStudentT, Multinomial and Dirichlet. Mark those rows as wholly missing."
         )
     return PARTIAL_ROWS[dist.owner.op.name]

@@ -8,36 +8,36 @@ need the value. A row is a step of the transition, or an element of an observed 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from enum import Flag, auto
 from typing import Any
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_pmmh.graph import callbacks, rules
+from pymc_pmmh.graph.codegen import MAX_OPERATIONS, TOO_LARGE
+from pymc_pmmh.graph.dependence import Dependence, Depends, is_random
 from pymc_pmmh.graph.draws import Draw
 from pymc_pmmh.graph.environment import Environment
-from pymc_pmmh.graph.expressions import Expr, Level, apply, constant, load, switch
+from pymc_pmmh.graph.expressions import Expr, Level, apply, choose, constant, load, switch
+from pymc_pmmh.process.tracing import substitute
 
 type Flat = np.ndarray
 type Reader = Callable[[Flat], Expr]
 
 
-class Depends(Flag):
-    NOTHING = 0
-    THETA = auto()
-    CLOCK = auto()
-    PARTICLE = auto()
-    RAGGED = auto()  # Some shape on the way here depends on θ or the clock.
-
-
 class SharedDrawError(Exception):
     """Two rows that should be independent read the same draw."""
+
+
+class NoScalarFormError(Exception):
+    """The message lacks its subject, which the catcher knows."""
 
 
 class Scalariser:
@@ -56,11 +56,14 @@ class Scalariser:
         self.noise_row, self.quiet = noise_row, quiet
         self.trial = env.parameters.trial
         self.noises = self.sites = 0
+        self.is_random = False
         self.theta_reads: list[np.ndarray] = []
         """Positions in θ that were read, with a column for each row or one for all."""
-        self._depends = dict.fromkeys(env.parameters.inputs, Depends.THETA)
-        self._depends |= dict.fromkeys(self.clock, Depends.CLOCK)
-        self._depends |= dict.fromkeys(readers, Depends.PARTICLE)
+        self.depends = Dependence(
+            dict.fromkeys(env.parameters.inputs, Depends.THETA)
+            | dict.fromkeys(self.clock, Depends.CLOCK)
+            | dict.fromkeys(readers, Depends.PARTICLE)
+        )
         self._elements: dict[tuple[Variable, bytes], Expr] = {}
         self._memo: dict[Any, Any] = {}
         self._drawn: dict[Apply, list[tuple[Flat, list[Expr]]]] = defaultdict(list)
@@ -78,27 +81,14 @@ class Scalariser:
         shape = self.shape(variable)
         return self.once(shape, lambda: np.arange(math.prod(shape)).reshape(shape))
 
-    def depends(self, variable: Variable) -> Depends:
-        if variable not in self._depends:
-            for node in toposort([variable], blockers=self._depends):
-                found = Depends.NOTHING
-                for argument in node.inputs:
-                    found |= self._depends.get(argument, Depends.NOTHING)
-                if isinstance(node.op, Shape | Shape_i):
-                    found = (
-                        found
-                        if Depends.RAGGED in found and Depends.PARTICLE not in found
-                        else Depends.NOTHING
-                    )
-                elif isinstance(node.op, Draw) or any(
-                    isinstance(v.type, RandomType) for v in node.inputs
-                ):
-                    found |= Depends.PARTICLE
-                elif any(self._depends.get(v) for v in rules.shape_inputs(node)):
-                    found |= Depends.RAGGED
-                for output in node.outputs:
-                    self._depends.setdefault(output, found)
-        return self._depends.setdefault(variable, Depends.NOTHING)
+    def check_shape(self, variable: Variable) -> None:
+        """Refuse what differs between particles, unless its shape is always the same."""
+        if (Depends.RAGGED | Depends.PARTICLE) in self.depends(variable):
+            raise NoScalarFormError(
+                "has a slice, a loop or a draw whose length depends on the state, the parameters "
+                "or the time. Keep lengths fixed and mask the rest, as in "
+                "`pt.switch(np.arange(n) < k, x, 0)`."
+            )
 
     def is_shared(self, variable: Variable) -> bool:
         """Whether all particles have the same value."""
@@ -110,6 +100,8 @@ class Scalariser:
             return constant(0)
         key = variable, flat.tobytes()
         if key not in self._elements:
+            if len(self._elements) > 10 * MAX_OPERATIONS:  # Most elements cost no operation.
+                raise NoScalarFormError(TOO_LARGE)
             self._elements[key] = self._element(variable, flat)
         return self._elements[key]
 
@@ -118,7 +110,7 @@ class Scalariser:
         return self.element(variable, np.where(flat >= 0, where.flat[flat], -1))
 
     def core(self, variable: Variable, ndim: int, batch: tuple[int, ...], flat: Flat) -> np.ndarray:
-        """The array over a variable's last `ndim` axes, at one place in its broadcast batch axes."""
+        """The array over a variable's last `ndim` axes, at one place in its batch axes."""
         ids = self.ids(variable)
         shape = ids.shape[ids.ndim - ndim :]
         ids, elements = np.broadcast_to(ids, batch + shape), np.empty(shape, object)
@@ -126,16 +118,28 @@ class Scalariser:
             elements[index] = self.pick(variable, ids[..., *index], flat)
         return elements
 
+    def split(self, node: Apply, output: int, flat: Flat) -> tuple[tuple[int, ...], Flat, Flat]:
+        """The axes over which an Op acts alike, each row's place in them, and its index there."""
+        shape = self.shape(node.outputs[output])
+        ndim = len(shape) if isinstance(node.op, Elemwise) else 0
+        ndim = node.op.batch_ndim(node) if isinstance(node.op, Blockwise) else ndim
+        place, position = np.where(flat >= 0, np.divmod(flat, math.prod(shape[ndim:])), -1)
+        return shape[:ndim], place, position
+
     def _element(self, variable: Variable, flat: Flat) -> Expr:
         depends, node = self.depends(variable), variable.owner
         if variable in self.readers:
             return self.readers[variable](flat)
         if variable in self.env.offsets or variable in self.clock or not depends:
             return self.look_up(variable, flat)
+        self.is_random |= is_random(node)
+        for argument in (variable, *node.inputs):
+            self.check_shape(argument)
         if isinstance(node.op, Draw):
             return self._draw(node, flat)
         particle = Depends.PARTICLE in depends
-        if particle or (Depends.RAGGED not in depends and rules.is_small(self, node)):
+        ragged = any(Depends.RAGGED in self.depends(v) for v in (variable, *node.inputs))
+        if particle or (not ragged and rules.is_small(self, node)):
             expr = rules.scalarise(self, variable, flat)
             if expr is not None:
                 return expr
@@ -164,7 +168,14 @@ class Scalariser:
 
     def _for_all_rows(self, variable: Variable) -> Variable:
         clock = {old: pt.as_tensor(values) for old, values in self.clock.items()}
-        whole = clock[variable] if variable in clock else vectorize_graph(variable, clock)
+        if any(Depends.RAGGED in self.depends(v) for v in ancestors([variable])):
+
+            def one_row(*values: Variable) -> list[Variable]:
+                return substitute([variable], dict(zip(clock, values, strict=True)))
+
+            whole = pytensor.map(one_row, list(clock.values()), return_updates=False)
+        else:
+            whole = clock[variable] if variable in clock else vectorize_graph(variable, clock)
         self.trial[whole]  # An index past the end raises here, where NumPy checks it.
         return whole
 
@@ -181,7 +192,7 @@ class Scalariser:
         result = None
         for same, values in earlier:
             if (same & (flat >= 0)).any():
-                value = rules.choose(values, flat % size)
+                value = choose(values, flat % size)
                 result = value if result is None else switch(same, value, result)
         return constant(result)
 
@@ -212,16 +223,26 @@ class Scalariser:
 
     def _callback(self, variable: Variable, flat: Flat) -> Expr:
         node = variable.owner
+        batch, place, position = self.split(node, variable.index, flat)
+        # One call gives all outputs, and serves all rows if it draws, or they would not agree.
+        place = np.zeros(1, int) if is_random(node) else place
+        outputs = [v for v in node.outputs if not isinstance(v.type, RandomType)]
+        ends = np.cumsum([0, *(math.prod(self.shape(v)[len(batch) :]) for v in outputs)]).tolist()
 
-        def whole_output() -> list[Expr]:
+        def call() -> list[Expr]:
             inputs = [v for v in dict.fromkeys(node.inputs) if not isinstance(v.type, RandomType)]
-            varying = [v for v in inputs if self.depends(v)]
-            args = [self.core(v, len(self.shape(v)), (), np.zeros(1, int)) for v in varying]
-            fixed = {v: self.trial[v] for v in inputs}
-            function = callbacks.any_node(node, variable.index, fixed, varying)
-            return self._call_back(function, args, self.ids(variable).size)
+            varying = [
+                v
+                for v in inputs
+                if self.depends(v) or max(self.shape(v)[: len(batch)], default=1) > 1
+            ]
+            args = [self.core(v, len(self.shape(v)) - len(batch), batch, place) for v in varying]
+            fixed = {v: self.trial[v] for v in inputs if v not in varying}
+            function = callbacks.any_node(node, fixed, varying, len(batch))
+            return self._call_back(function, args, ends[-1])
 
-        return rules.choose(self.once(variable, whole_output), flat)
+        values = self.once((node, place.tobytes()), call)
+        return choose(values[ends[outputs.index(variable)] :], position)
 
     def _call_back(
         self, function: callbacks.Batched, args: list[np.ndarray], size: int

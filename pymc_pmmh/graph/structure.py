@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV, support_point
+from pymc.distributions.transforms import _default_transform
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs, walk
@@ -109,6 +110,16 @@ class Structure:
         found = {rv for rv in self.model.free_RVs if isinstance(rv.owner.op, MarkovProcessRV)}
         if latent is not None:
             found.update(rv for name in variable_names(latent) for rv in self._free(name, "latent"))
+        for rv in found:
+            transform, default = (
+                self.model.rvs_to_transforms[rv],
+                _default_transform(rv.owner.op, rv),
+            )
+            if transform is not None and type(transform) is not type(default):
+                raise ValueError(
+                    f"'{rv.name}' cannot be integrated out: its transform may constrain it, and "
+                    "draws from its prior would not. Drop the transform, or leave it a parameter."
+                )
         return sorted(found, key=lambda rv: rv.name)
 
     def _trial_value(self, rv: Variable) -> np.ndarray:
@@ -137,7 +148,7 @@ class Structure:
     def _find_imputed(
         self, terms: Sequence[Term], penalties: Sequence[Variable]
     ) -> dict[Variable, Variable]:
-        """A draw for each variable that PyMC made of missing data, unless it is a missing covariate."""
+        """A draw for each variable that PyMC made of missing data, unless it is a covariate."""
         imputed, named = {}, self.model.named_vars
         readers = {term.name: term.logp for term in terms}
         readers |= {v.name: rebuild([v], self.stand_ins)[0] for v in penalties}
@@ -190,9 +201,9 @@ class Structure:
             own_terms = [term for term, read in zip(terms, reads, strict=True) if group & set(read)]
             if len({is_process(rv) for rv in group}) > 1:
                 raise ValueError(
-                    f"{[term.name for term in own_terms]} read both a process and independent effects, "
-                    f"{sorted(rv.name for rv in group)}. Leave the effects out of `latent`, to have "
-                    "them as parameters."
+                    f"{[term.name for term in own_terms]} read both a process and independent "
+                    f"effects, {sorted(rv.name for rv in group)}. Leave the effects out of "
+                    "`latent`, to have them as parameters."
                 )
             nodes = {rv.owner: self._free(rv.name, "latent") for rv in self.latents if rv in group}
             with self.model:

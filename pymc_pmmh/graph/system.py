@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pymc_pmmh.graph.codegen import Kernel
+from pymc_pmmh.graph.codegen import MAX_VALUES, TOO_LARGE, Kernel
 from pymc_pmmh.graph.environment import Environment
 from pymc_pmmh.graph.expressions import Expr, apply, load, switch
 from pymc_pmmh.graph.latents import Cells, Latent
@@ -17,7 +17,7 @@ from pymc_pmmh.graph.moves import Move, Timeline, init_move, step_move, timeline
 from pymc_pmmh.graph.observations import Term
 from pymc_pmmh.graph.parameters import Parameters
 from pymc_pmmh.graph.rewrites import prepare
-from pymc_pmmh.graph.scalariser import Scalariser, SharedDrawError
+from pymc_pmmh.graph.scalariser import NoScalarFormError, Scalariser, SharedDrawError
 from pymc_pmmh.graph.structure import Part
 from pymc_pmmh.kernels.filter import MOVE, NOISES, QUIET_MOVE, QUIET_ROW, ROW, Plan
 
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 
 
 def build_system(part: Part, parameters: Parameters, by_quantile: bool = False) -> "System":
-    """The system for the first reading of the latent variables under which units are independent."""
+    """The system for the first reading of the latent variables that has independent units."""
     error = None
     for latents in product(*part.readings):
         try:
@@ -59,9 +59,9 @@ class System:
         trial = parameters.trial
         if len({trial.shape(latent.dynamics.times) for latent in latents}) > 1:
             raise UnitsMixedError(
-                f"{self.name} are read together by {[term.name for term in terms]}, but do not have "
-                "the same groups and times. Crossed or nested effects do not factor: keep one in "
-                "`latent`, and leave the others as parameters."
+                f"{self.name} are read together by {[term.name for term in terms]}, but do not "
+                "have the same groups and times. Crossed or nested effects do not factor: keep one "
+                "in `latent`, and leave the others as parameters."
             )
         self.offsets, self.size, self.cells = [], 0, dict[Variable, Cells]()
         for latent in latents:
@@ -69,6 +69,8 @@ class System:
             for rv, cells in latent.cells.items():
                 self.cells[rv] = cells._replace(component=cells.component + self.size)
             self.size += sum(math.prod(state.type.shape) for state in latent.dynamics.states)
+        if self.size > MAX_VALUES:
+            raise ValueError(f"{self.name} {TOO_LARGE}")
         self.timeline: Timeline = timeline(latents, trial, first_index)
         self.units = len(self.timeline.kept)
         self.lowest_reader, self.highest_reader = np.full(
@@ -83,6 +85,10 @@ class System:
             if len(self.timeline.unit):
                 make.append(partial(step_move, latents, self.env, self.size, self.timeline))
             moves = [function(quiet=False) for function in make]
+        except NoScalarFormError as error:
+            raise ValueError(f"{self.name} {error}") from None
+        except AssertionError as error:  # From `specify_shape`.
+            raise ValueError(f"The state of {self.name} must keep its shape: {error}") from error
         except SharedDrawError as error:
             raise UnitsMixedError(
                 f"{self.name} do not factor into independent groups: two groups share a draw."
@@ -137,8 +143,11 @@ class System:
             parameters.stand_ins[rv]: partial(read, cells) for rv, cells in self.cells.items()
         }
         scalariser = Scalariser(self.env, readers)
-        logp = scalariser.element(prepare([term.logp], invalid=-np.inf)[0], flat)
-        if scalariser.noises or scalariser.sites > len(self.env.callbacks):
+        try:
+            logp = scalariser.element(prepare([term.logp], parameters.trial, -np.inf)[0], flat)
+        except NoScalarFormError as error:
+            raise ValueError(f"'{term.name}' {error}") from None
+        if scalariser.is_random:
             raise ValueError(
                 f"The density of '{term.name}' depends on a draw that the model does not name."
             )
@@ -155,8 +164,8 @@ class System:
                 "filter needs each to depend on one. Put the lag, or the running sum, in the state."
             )
         return UnitsMixedError(
-            f"An element of '{name}' depends on more than one group or series of {self.name}, so the "
-            "likelihood does not factor. Of crossed effects, keep one in `latent` and leave the "
+            f"An element of '{name}' depends on more than one group or series of {self.name}, so "
+            "the likelihood does not factor. Of crossed effects, keep one in `latent` and leave the "
             "others as parameters; series that interact belong in one vector state."
         )
 

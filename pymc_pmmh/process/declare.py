@@ -1,16 +1,18 @@
 """`MarkovProcess`: reading its arguments, and registering its states with the model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import apply_ancestors
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
 
 from pymc_pmmh.process.op import Dynamics, make_paths
-from pymc_pmmh.process.schedule import Clock, as_times, check_times, new_clock
+from pymc_pmmh.process.schedule import Clock, as_times, check_steps, check_times, new_clock
 from pymc_pmmh.process.tracing import (
     Keys,
     States,
@@ -74,10 +76,12 @@ def MarkovProcess(
     model, dims, clock = pm.modelcontext(None), _as_tuple(dims), new_clock()
     if panel is not None and (dims[:1] != (panel,) or len(dims) < 2):
         raise ValueError(f"`dims` of '{name}' must begin with its panel, '{panel}', and then time.")
-    if max_dt is not None and not 0 < max_dt < np.inf:
-        raise ValueError(
-            f"`max_dt` of '{name}' must be a positive number, or None for no substeps."
-        )
+    if max_dt is not None:
+        if not (isinstance(max_dt, Real) and 0 < max_dt < np.inf):
+            raise ValueError(
+                f"`max_dt` of '{name}' must be a positive number in the unit of `times`, or None."
+            )
+        max_dt = float(as_times(max_dt, name, "max_dt"))
     leading = 1 if panel is None else 2
     lengths = [model.dim_lengths.get(dim) for dim in dims] if shape is None else _as_tuple(shape)
     grid, start = _read_times(name, times, t0, max_dt, [*lengths, None, None][:leading])
@@ -106,8 +110,9 @@ def MarkovProcess(
     states, inits, step = _read_transition(name, transition, keys, inits, clock)
 
     process = Dynamics(
-        name, keys, states, clock, inits, step, [key in reset for key in keys or [None]], grid, start,
-        max_dt, starts_early=t0 is not None, is_panel=panel is not None,
+        model.name_for(name), keys, states, clock, inits, step,
+        [key in reset for key in keys or [None]], grid, start, max_dt,
+        starts_early=t0 is not None, is_panel=panel is not None,
     )  # fmt: skip
     paths = make_paths(process, model.basic_RVs)
     for path, path_name, own, state in zip(paths, names, own_dims, states, strict=True):
@@ -150,30 +155,38 @@ def _read_times(
             raise ValueError(f"`{argument}` of '{name}' must be data: it cannot be random.")
         return values.astype("float64")
 
+    values = Values({})
+    if times is None:
+        check_steps(name, values[pt.as_tensor(length)])
     times = pt.arange(length, dtype="float64") if times is None else tensor(times, "times")
+    if not times.ndim:
+        raise ValueError(f"`times` of '{name}' must be an array. For a length, use `shape`.")
     if units is None and times.ndim == 2:
         units = times.shape[0]
     if units is None:
         raise ValueError(f"The panel of '{name}' must be a dim that the model has coords for.")
-    values = Values({})
     found = values.shape(times)
     wanted = [
-        int(values[pt.as_tensor(n)]) for n in (units, found[-1:][0] if length is None else length)
+        int(values[pt.as_tensor(n)]) for n in (units, found[-1] if length is None else length)
     ]
     if times.ndim > len(lengths) or found not in (tuple(wanted), tuple(wanted[1:])):
         raise ValueError(
-            f"`times` of '{name}' has shape {found}, but its dims or shape ask for {wanted[1]} times"
+            f"`times` of '{name}' has shape {found}, but its dims or shape ask for "
+            + f"{wanted[1]} times"
             + (f" in each of {wanted[0]} series." if len(lengths) == 2 else ".")
         )
     grid = pt.broadcast_to(times, (units, times.shape[-1]))
-    start = grid[:, :1].ravel() if t0 is None else pt.broadcast_to(tensor(t0, "t0"), (units,))
+    start = grid[:, :1].ravel() if t0 is None else tensor(t0, "t0")
+    if t0 is not None and values.shape(start) not in ((), (wanted[0],)):
+        raise ValueError(f"`t0` of '{name}' must be one number, or one for each series of a panel.")
+    start = pt.broadcast_to(start, (units,)) if t0 is not None else start
     check_times(name, values[grid], values[start], max_dt)
     return grid, start
 
 
 def _read_init(name: str, init: Any, lengths: Sequence[Any], clock: Clock) -> Variable:
     """One state's start, with a static shape."""
-    init = as_state(init)
+    init = as_state(init, f"`init` of '{name}' must be")
     found = _shape(init, clock)
     if not lengths or (None in lengths and len(lengths) == len(found)):
         return pt.specify_shape(init, found)
@@ -182,7 +195,7 @@ def _read_init(name: str, init: Any, lengths: Sequence[Any], clock: Clock) -> Va
         return pt.broadcast_to(init, wanted)
     if found != wanted:
         raise ValueError(
-            f"`init` of '{name}' has shape {found}, but its dims ask for a state of shape {wanted}. "
+            f"`init` of '{name}' has shape {found}, but its dims ask for states of shape {wanted}. "
             "Give a `.dist()` that `shape`; in a panel, make `init` a function of `unit`."
         )
     return pt.specify_shape(init, found)
@@ -205,7 +218,8 @@ def _read_transition(
     for key, state, output in zip(keys or [name], states, step, strict=True):
         if (found := _shape(output, [*states, *clock])) != state.type.shape:
             raise ValueError(
-                f"{label} returns shape {found} for '{key}', whose `init` has shape {state.type.shape}."
+                f"{label} returns shape {found} for '{key}', whose `init` has shape "
+                f"{state.type.shape}."
             )
     return (
         states,
@@ -219,9 +233,8 @@ def _read_transition(
 
 def _is_real(output: Variable) -> bool:
     """Whether a next state is real, or has reals written into it, which would be truncated."""
-    node = output.owner
-    while node and isinstance(node.op, IncSubtensor | AdvancedIncSubtensor):
-        if node.inputs[1].dtype.startswith("float"):
-            return True
-        node = node.inputs[0].owner
-    return output.dtype == "float64"
+    return output.dtype == "float64" or any(
+        isinstance(node.op, IncSubtensor | AdvancedIncSubtensor)
+        and [v.dtype.startswith("float") for v in node.inputs[:2]] == [False, True]
+        for node in apply_ancestors([output])
+    )

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pymc.pytensorf import rvs_in_graph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_funcify
@@ -30,9 +31,10 @@ def step_density(outputs: Sequence[Variable], values: Sequence[Variable]) -> lis
     if any(draw is None for draw in draws) or len(set(draws)) < len(draws):
         return None
     try:
-        return [sum(pm.logp(out, value, warn_rvs=False).sum() for out, value in p) for p in pieces]
+        terms = [sum(pm.logp(out, value, warn_rvs=False).sum() for out, value in p) for p in pieces]
     except (NotImplementedError, RuntimeError):
         return None
+    return None if rvs_in_graph(terms) else terms
 
 
 def _pieces(output: Variable, value: Variable) -> list[tuple[Variable, Variable]]:

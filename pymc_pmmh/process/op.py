@@ -43,7 +43,7 @@ class Dynamics:
 
 
 class MarkovProcessRV(SymbolicRandomVariable):
-    """The path of each state, from the variables that the process reads and one RNG for each draw."""
+    """Each state's path, from the variables that the process reads and an RNG for each draw."""
 
     _print_name = ("MarkovProcess", "\\operatorname{MarkovProcess}")
     template: Dynamics
@@ -77,9 +77,10 @@ def make_paths(process: Dynamics, model_variables: Sequence[Variable]) -> list[V
     stand_ins = [v.type() for v in inputs]
     template = process.substitute(dict(zip(inputs, stand_ins, strict=True)))
 
-    old_rngs = list(dict.fromkeys(_rngs(template.init) + _rngs(template.step)))
-    rngs = [rng.type() for rng in old_rngs]
-    paths, next_rngs = _simulate(template.substitute(dict(zip(old_rngs, rngs, strict=True))))
+    # Two processes may be given one `.dist()`. With new RNGs, each has a draw of its own.
+    own = {rng: pt.random.shared_rng(seed=0) for rng in _rngs([*template.init, *template.step])}
+    template, rngs = template.substitute(own), [rng.type() for rng in own]
+    paths, next_rngs = _simulate(template.substitute(dict(zip(own.values(), rngs, strict=True))))
     op = MarkovProcessRV(
         [*stand_ins, *rngs],
         [*paths, *(next_rngs.get(rng, rng) for rng in rngs)],

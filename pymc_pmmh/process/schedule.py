@@ -48,7 +48,7 @@ def as_times(values: Any, name: str, argument: str) -> np.ndarray:
     except (TypeError, ValueError):
         pass
     raise TypeError(
-        f"`{argument}` of '{name}' must be numbers with none missing, not dates, durations or text. "
+        f"`{argument}` of '{name}' must be numbers, none missing: not dates, durations or text. "
         "Convert dates to a unit, as in `(dates - dates[0]) / pd.Timedelta('1D')`; the dates "
         "themselves can stay as the coordinate."
     )
@@ -83,9 +83,14 @@ def check_times(name: str, times: np.ndarray, t0: np.ndarray, max_dt: float | No
         )
     if not (np.isfinite(t0) & (t0 <= times[:, 0])).all():
         raise ValueError(
-            f"`t0` of '{name}' must be a number no later than the first time, {times[:, 0].min():g}."
+            f"`t0` of '{name}' must be a number no later than the first time, "
+            f"{times[:, 0].min():g}."
         )
-    if (steps := count_substeps(times, t0, max_dt, np).sum()) > MAX_STEPS:
+    check_steps(name, count_substeps(times, t0, max_dt, np).sum())
+
+
+def check_steps(name: str, steps: float) -> None:
+    if steps > MAX_STEPS:
         raise ValueError(
             f"'{name}' would take {steps:.3g} steps or substeps, and the limit is {MAX_STEPS:,}. "
             "Raise `max_dt`, and check that it is in the unit of `times`."

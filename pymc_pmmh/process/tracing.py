@@ -1,7 +1,11 @@
 """Turning the user's `init`, `transition` and guide functions into graphs for one particle."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from numbers import Number
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,7 +88,7 @@ def substitute(outputs: Sequence[Variable], values: Mapping[Variable, Any]) -> l
 
 
 def detached(rv: Variable, stand_ins: Mapping[Variable, Variable]) -> Variable:
-    """A model variable's distribution, with stand-ins for the model variables that it depends on."""
+    """A model variable's distribution, with stand-ins for the model variables that it reads."""
     inputs = rebuild(rv.owner.inputs, stand_ins)
     return rv.owner.clone_with_new_inputs(inputs, strict=False).outputs[rv.index]
 
@@ -95,41 +99,79 @@ def in_order(variables: Sequence[Variable]) -> list[Variable]:
     return [output for node in toposort(variables) for output in node.outputs if output in wanted]
 
 
-def as_state(value: Any) -> TensorVariable:
+def as_state(value: Any, demand: str) -> TensorVariable:
     """A tensor of 64-bit integers or floats."""
-    if not isinstance(value, Variable | list | tuple):
-        value = np.asarray(value)
-    tensor = pt.as_tensor(value)
+    try:
+        tensor = pt.as_tensor(
+            value if isinstance(value, Variable | list | tuple) else np.asarray(value)
+        )
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise TypeError(f"{demand} numbers or tensors: {error}") from error
     return tensor.astype("float64" if tensor.dtype.startswith("float") else "int64")
+
+
+@contextmanager
+def _refusing_python_equality() -> Iterator[None]:
+    """In PyTensor `x == 0` is plain False, so a user's `if` would always take one branch."""
+
+    def equals(variable: Variable, other: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if isinstance(other, Number) and caller not in ("pytensor", "pymc", "numpy", "scipy"):
+            raise TypeError(
+                "`==` and `!=` do not compare a tensor's values. Use `pt.eq` or `pt.neq`."
+            )
+        return NotImplemented
+
+    TensorVariable.__eq__ = TensorVariable.__ne__ = equals
+    try:
+        yield
+    finally:
+        del TensorVariable.__eq__, TensorVariable.__ne__
+
+
+def _numpy_rng_states(function: Callable[..., Any]) -> bytes:
+    """Of NumPy's global generator, and of those that a function names."""
+    named: Sequence[Any] = ()
+    with suppress(TypeError, ValueError):  # It is no plain function, or has an unbound name.
+        named = inspect.getclosurevars(function)[:2]
+    rngs = [v for scope in named for v in scope.values() if isinstance(v, np.random.Generator)]
+    return pickle.dumps([np.random.get_state(), *(rng.bit_generator.state for rng in rngs)])
 
 
 def call_with_clock(
     function: Callable[..., Any], label: str, state: tuple[Any, ...], clock: Mapping[str, Any]
 ) -> Any:
     """Call a user's function once, with the parts of the clock that it names."""
+    if not callable(function):
+        raise TypeError(f"{label} must be a function, such as `lambda x: pm.Normal.dist(x, 1)`.")
     parameters = list(inspect.signature(function).parameters.values())[len(state) :]
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     for p in parameters:
         required = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         if required and p.name not in clock:
             raise TypeError(
                 f"{label} asks for `{p.name}`, but may only ask for {', '.join(clock)}."
             )
-    asked = {k: v for k, v in clock.items() if takes_all or k in {p.name for p in parameters}}
+    asked = {k: v for k, v in clock.items() if k in {p.name for p in parameters}}
+    rng_states = _numpy_rng_states(function)
     # A parentless model catches variables that the function registers, so the real one stays clean.
-    with pm.Model(model=None) as scratch:
+    with pm.Model(model=None) as scratch, _refusing_python_equality():
         try:
             result = function(*state, **asked)
-        except (TypeError, IndexError, KeyError, AttributeError) as error:
+        except (TypeError, LookupError, AttributeError, NotImplementedError) as error:
             raise TypeError(
                 f"{label} could not be traced: {error}\nIts arguments are symbolic. In place of a "
                 "Python `if` on them use `pt.switch`; to read an array at `index` or `unit`, wrap "
                 "it in `pm.Data` or `pt.as_tensor`; and use `pt.exp` and the like, not `math.exp`."
             ) from error
+    if _numpy_rng_states(function) != rng_states:
+        raise ValueError(
+            f"{label} draws with NumPy or SciPy. It is called only once, so that draw would be a "
+            "constant. Make draws with `.dist()`, as in `pm.Normal.dist()`."
+        )
     if scratch.named_vars:
         raise ValueError(
             f"{label} registers the model variable '{next(iter(scratch.named_vars))}'. Declare "
-            "parameters and data outside it, and make draws with `.dist()`, as in `pm.Normal.dist()`."
+            "parameters and data outside it, and draw with `.dist()`, as in `pm.Normal.dist()`."
         )
     return result
 
@@ -147,14 +189,12 @@ def trace_step(
         wanted = "one value" if keys is None else f"a dict with the names {list(keys)}"
         found = type(result).__name__ if returned is None else f"the names {list(result)}"
         raise ValueError(f"{label} must return {wanted}, as `init` does, but it returns {found}.")
-    try:
-        outputs = [as_state(result)] if keys is None else [as_state(result[key]) for key in keys]
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise TypeError(f"{label} must return numbers or tensors: {error}") from error
+    values = [result] if keys is None else [result[key] for key in keys]
+    outputs = [as_state(value, f"{label} must return") for value in values]
     if any(_age(draw) < began for draw in draws_in(outputs, model.basic_RVs)):
         raise ValueError(
-            f"{label} closes over a `.dist()` made outside it. Make the draw inside to have it fresh "
-            "at each step, or give it a name in the model to have it as a parameter."
+            f"{label} closes over a `.dist()` made outside it. Make the draw inside to have it "
+            "fresh at each step, or give it a name in the model to have it as a parameter."
         )
     return outputs
 

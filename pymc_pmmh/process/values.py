@@ -10,6 +10,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.random.op import RandomVariable
 
 
@@ -43,6 +44,8 @@ class Values:
         op = node.op
         if isinstance(op, CheckAndRaise):
             return [inputs[0]]
+        if isinstance(op, AllocEmpty):
+            return [np.zeros(inputs, op.dtype)]
         if isinstance(op, RandomVariable):
             shapes = [np.shape(value) for value in inputs]
             [_, shape] = op.infer_shape(node, [None, None, *shapes[2:]])
