@@ -11,11 +11,13 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy.special import softmax
 
-from pymc_pmmh.kernels.native import entry
+from pymc_pmmh.kernels import student
 
 LOCAL_COMPONENTS, LOCAL_UP_TO = 6, 10
 """Components that follow skew, funnels and curved ridges, and the most dimensions that get them."""
-GLOBAL_WEIGHT, SCOUT_WEIGHT = 0.1, 0.15
+DRAWS_PER_NUMBER = 5
+"""Effective draws that each number in a local component needs, or it would fit their noise."""
+GLOBAL_WEIGHT, SCOUT_WEIGHT = 0.3, 0.1
 
 
 def effective_sizes(draws: np.ndarray) -> np.ndarray:
@@ -24,35 +26,6 @@ def effective_sizes(draws: np.ndarray) -> np.ndarray:
     if len(draws) >= 8 and moving.any():
         sizes[moving] = array_stats.ess(draws.T[moving, None], chain_axis=1, draw_axis=2)
     return np.clip(sizes, 1, len(draws))
-
-
-@entry
-def _memberships(
-    x: np.ndarray,
-    means: np.ndarray,
-    whiteners: np.ndarray,
-    peaks: np.ndarray,
-    nu: float,
-    out: np.ndarray,
-) -> float:
-    """Return the log density at x, and fill `out` with each component's share of it."""
-    top = -np.inf
-    for k in range(len(peaks)):
-        distance = 0.0
-        for i in range(x.size):
-            white = 0.0
-            for j in range(i + 1):
-                white += whiteners[k, i, j] * (x[j] - means[k, j])
-            distance += white * white
-        out[k] = peaks[k] - (nu + x.size) / 2 * math.log1p(distance / nu)
-        top = max(top, out[k])
-    total = 0.0
-    for k in range(len(peaks)):
-        out[k] = math.exp(out[k] - top)
-        total += out[k]
-    for k in range(len(peaks)):
-        out[k] /= total
-    return top + math.log(total)
 
 
 def choose(weights: np.ndarray, rng: np.random.Generator) -> int:
@@ -78,37 +51,31 @@ class Mixture:
         return self.means.shape[1]
 
     @cached_property
-    def freedom(self) -> float:
-        """In many dimensions a heavy tail is mostly a miss, so the tail lightens with the size."""
-        return 4.0 + self.size / 2
-
-    @cached_property
     def whiteners(self) -> np.ndarray:
         return np.linalg.inv(self.roots)
 
     @cached_property
-    def _peaks(self) -> np.ndarray:
-        nu, size = self.freedom, self.size
-        constant = (
-            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
-        )
-        return (
-            constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
-        )
+    def _components(self) -> student.Components:
+        # In many dimensions a heavy tail is mostly a miss, so the tail lightens with the size.
+        size, nu = self.size, 6 + self.size // 5 * 2
+        constant = math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
+        peaks = constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
+        arrays = map(np.ascontiguousarray, (self.weights, self.means, self.roots, self.whiteners, peaks))
+        return student.Components(*arrays, nu, self.whiteners[0].T @ self.whiteners[0])  # type: ignore[call-arg]
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
-        k, stretch = (
-            choose(self.weights, rng),
-            math.sqrt(self.freedom / rng.chisquare(self.freedom)),
-        )
-        return self.means[k] + self.roots[k].dot(rng.normal(0.0, stretch, self.size))
+        student.draw(self._components, rng.bit_generator.random_raw() >> 1, new := np.empty(self.size))
+        return new
+
+    def draw_across(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        """A draw on the other side of the centre from x, and the log of its Hastings ratio."""
+        new, work = np.empty(len(x)), np.empty(len(x) + len(self.weights))
+        return new, student.draw_across(self._components, x, rng.bit_generator.random_raw() >> 1, new, work)
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density at x, and each component's share of it."""
         shares = np.empty(len(self.weights))
-        return _memberships(
-            x, self.means, self.whiteners, self._peaks, self.freedom, shares
-        ), shares
+        return student.log_density(self._components, x, shares), shares
 
     def refit(self, draws: np.ndarray, effective: np.ndarray, shrink: float = 1.0) -> Self:
         """Fit to draws whose columns have these effective sizes.
@@ -127,7 +94,7 @@ class Mixture:
         root = shrink * self.roots[0] @ turn
         # Local shape is learnt sooner than a slow chain crosses the posterior.
         count = max(count, np.diff(draws, axis=0).any(axis=1).sum() / (2 * size))
-        components = min(self._most_components(size) // 2, int(count / (size + 1) / (size + 2)))
+        components = min(self._most_components(size) // 2, int(count / (size + 1) / (size + 2) / DRAWS_PER_NUMBER * 2))
         if components < 2:
             return type(self)(np.ones(1), mean[None], root[None])
         weights, means, roots = _local_components(

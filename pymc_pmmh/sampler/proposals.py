@@ -41,11 +41,12 @@ class Proposal:
     ) -> tuple[np.ndarray, float, bool]:
         """A new value, the log of its Hastings ratio, and whether it is an independent draw."""
         current = self.straightened(current)
-        log_density, here = self.fit.at(current)
         if rng.random() < self.share:
-            new, new_log_density = self.draw(rng)
-            return new, log_density - new_log_density, True
+            # Landing across the centre offsets the correlation that rejections bring.
+            new, log_ratio = self.fit.draw_across(current, rng)
+            return self._bent(new), log_ratio, True
         # The walk takes the shape of a component that covers this place, and the ratio allows for it.
+        here = self.fit.at(current)[1]
         k = choose(here, rng)
         new = current + self._walks[k].dot(rng.standard_normal(len(current)))
         there = self.fit.at(new)[1][k]

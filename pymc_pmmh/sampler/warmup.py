@@ -21,6 +21,7 @@ MAX_MOVES = 100
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
 WINDOWS = (0.07, 0.1, 0.16, 0.3)
+WIDENING = (1.6, 1.6, 1.4, 1.1)
 POINTS = 10
 """At which the noise is measured."""
 PATIENCE = 40
@@ -110,7 +111,8 @@ class WarmUp:
         fits = [
             Mixture.from_axes(self.state.position[s.block.coordinates], s.axes) for s in searches
         ]
-        self.kernel = self.kernel._replace(proposals=tuple(map(Proposal, fits)))
+        first_share = 0.5 * (self.tune > 0 and not self.options.random_walk_only)
+        self.kernel = self.kernel._replace(proposals=tuple(Proposal(fit, share=first_share) for fit in fits))
         if self.tune:
             yield from self._learn()
 
@@ -125,18 +127,19 @@ class WarmUp:
             if history and not lengths and len(history) % 2 == 1:
                 self._retune(self._spread(np.vstack(history[-2:])), COUNTS[-1])
             before = self.kernel.proposals
-            positions = yield from self._window(sweeps, history[1:][-2:])
+            positions = yield from self._window(sweeps, history[1:][-2:], WIDENING[min(len(history), len(WIDENING) - 1)])
             history.append(positions)
-            needed = min(sweeps / effective_sizes(positions).min(initial=sweeps), MAX_MOVES)
+            moved = np.diff(positions, axis=0).any(axis=1).sum() + 1
+            needed = min(sweeps / min([moved, *effective_sizes(positions)]), MAX_MOVES)
             spreading = any(map(has_spread, before, self.kernel.proposals))
-            worthwhile = self.tune * (MAX_MOVES / 6 if spreading else 0) + self.tune * needed / 3
+            worthwhile = self.tune * (MAX_MOVES / 6 if spreading else 0) + self.tune * needed / 4
             if not lengths and planned >= 100 and sum(map(len, history)) < worthwhile:
                 lengths.append(2 * sweeps)
         if len(history) == 1:
             self._retune(self._spread(positions), COUNTS[-1])
         elif self.options.moves is None:
             # A posterior that took long to learn has corners that even the last window may have missed.
-            margin = 0.75 if len(history) <= len(WINDOWS) + 1 else 1.5
+            margin = 0.7 if len(history) <= len(WINDOWS) + 1 else 1.5
             self.kernel = self.kernel._replace(moves=min(math.ceil(margin * needed), MAX_MOVES))
 
     def _search(self, searches: list[Search]) -> Iterator[State]:
@@ -171,9 +174,9 @@ class WarmUp:
         ranks = np.linspace(0, 1, POINTS) ** 0.5 * (len(order) - 1)
         return [self.target.parameters.constrain(p)[2] for p in positions[order[ranks.astype(int)]]]
 
-    def _window(self, sweeps: int, earlier: list[np.ndarray]) -> Generator[None, None, np.ndarray]:
+    def _window(self, sweeps: int, earlier: list[np.ndarray], widening: float) -> Generator[None, None, np.ndarray]:
         """Sample, then fit the proposals to these draws and the `earlier` ones."""
-        learners = list(map(Learner, self.target.blocks, self.kernel.proposals))
+        learners = [Learner(*pair, widening) for pair in zip(self.target.blocks, self.kernel.proposals, strict=True)]
         positions = np.empty((sweeps, len(self.state.position)))
         self._pace = math.ceil(sweeps / max(self._draws_left / 3, 1))
         for sweep in range(sweeps):

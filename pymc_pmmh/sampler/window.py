@@ -12,7 +12,7 @@ ACCEPTANCE = 0.15
 """That the walk aims for. It is below the usual 0.23, since noise in Ẑ rejects some moves."""
 SHORTEST_STEP = 0.2
 """Noise can cap the acceptance rate below any aim, and the step must not collapse then."""
-MOST_SHARE = 0.7
+MOST_SHARE = 0.8
 """Of independent draws in a window. It is the walk that finds what the fit has missed."""
 
 
@@ -25,9 +25,11 @@ def has_spread(before: Proposal, after: Proposal) -> bool:
 class Learner:
     """What one block's moves show during a window."""
 
-    def __init__(self, block: Block, proposal: Proposal) -> None:
-        self.block, self.step = block, proposal.step
-        self.proposal = replace(proposal, share=min(proposal.share, MOST_SHARE))
+    def __init__(self, block: Block, proposal: Proposal, widening: float) -> None:
+        """A fit that is too wide mends much sooner than one too narrow, hence the `widening`."""
+        self.block, self.step, self.fit = block, proposal.step, proposal.fit
+        wide = replace(proposal.fit, roots=proposal.fit.roots * widening ** min(3 / (self.fit.size or 1), 1))
+        self.proposal = replace(proposal, fit=wide, share=min(proposal.share, MOST_SHARE))
         self.rejections = 0
         # For the walk and for independent draws: moves made, and expected squared distance gone.
         self.tried, self.gone = [0, 0], [0.0, 0.0]
@@ -60,8 +62,8 @@ class Learner:
             walk, independent = np.array(self.gone) / self.tried
             # A poor fit leaves corners that only the walk gets out of, however far the rest jump.
             most = min(
-                0.6 + independent / (2 * draws.shape[1]), 0.75 if self.proposal.bend else 0.92
+                0.6 + independent / (3 * draws.shape[1]), 0.75 if self.proposal.bend else 0.92
             )
             share = float(np.clip(independent**2 / (walk**2 + independent**2 + 1e-300), 0.1, most))
-        proposal = self.proposal.refit(draws)
+        proposal = replace(self.proposal, fit=self.fit).refit(draws)
         return replace(proposal, share=0.0 if random_walk_only else share)
