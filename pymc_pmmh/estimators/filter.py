@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -157,15 +157,17 @@ class Filter:
 
     @cached_property
     def guided_system(self) -> System | None:
-        """The system that a twist can act on, if its randomness is partly Gaussian."""
+        """The system that a twist can act on, if there is one."""
         system = self.system
         if any(
             latent.init_weight is not None or latent.step_weight is not None
             for latent in system.latents
         ):
             return None
-        if self.is_iid and system.has_other_draws:
-            system = System(system.latents, self.part.terms, self.parameters, by_quantile=True)
+        if system.has_other_draws:
+            open_at = partial(System, system.latents, self.part.terms, self.parameters)
+            # Draws by quantile add Gaussian noises, whose number only a first build shows.
+            system = open_at(system.size + open_at(0).gaussians)
         fits = 0 < system.noises <= MAX_TWISTED_SIZE and system.size <= MAX_TWISTED_SIZE
         return system if fits and system.rows else None
 
@@ -183,6 +185,7 @@ class Filter:
                 units.stop,
                 settings.reference.moments,
                 settings.look_ahead,
+                self._defence,
                 *arguments,
                 run.twist.coefficients,
             )
@@ -191,13 +194,18 @@ class Filter:
     def _new_run(self, settings: Settings) -> Run:
         if settings.reference is None or (system := self.guided_system) is None:
             return Run(self.system, UNTWISTED, settings.particles)
-        look, steer = (
-            look_kernel(system.logged, system.noises),
-            steer_kernel(system.size, system.noises, np.diff(system.plan.first_step).min() <= twisting.MOST_DEFENDED),
-        )
+        look = look_kernel(system.logged, system.noises, system.noises > system.gaussians)
+        steer = steer_kernel(system.size, system.noises, system.gaussians, self._defence > 0)
         width = sum(map(math.prod, twisting.layout(system.size, system.noises).values()))
         coefficients = np.zeros((len(system.plan.moves), width))
         return Run(system, Twist(look.address, steer.address, coefficients), settings.particles)
+
+    @cached_property
+    def _defence(self) -> float:
+        steps = int(np.diff(self.system.timeline.first_step).max())
+        return (
+            twisting.defence(steps) if self.guided_system and self.guided_system.gaussians else 0.0
+        )
 
     @cached_property
     def _fit(self) -> tuple[Callable[..., None], tuple[np.ndarray, ...]]:

@@ -45,9 +45,21 @@ def _moments(system: System, lineages: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         lineages[..., logged] = np.log(lineages[..., logged])
         mean, spread = lineages.mean(axis=0), lineages.std(axis=0, ddof=1)
-        counts = (lineages == np.round(lineages)).all(axis=(0, 1))
-        mean[:, counts] = np.round(mean[:, counts])
-        usable = (spread > 1e-12 * abs(mean)) & np.isfinite(spread) & ~counts
+        whole = (lineages == np.round(lineages)).all(axis=(0, 1))
+        if system.noises > system.gaussians:
+            # Counts vary even where these few paths agree, and the stencil must not pass zero.
+            (
+                mean[:, system.size + system.gaussians :],
+                spread[:, system.size + system.gaussians :],
+            ) = 0, 1
+            counts = np.flatnonzero(
+                whole[: system.size] & (lineages[..., : system.size] >= 0).all(axis=(0, 1))
+            )
+            mean[:, counts] = np.maximum(mean[:, counts], 0.5)
+            spread[:, counts] = np.minimum(np.maximum(spread[:, counts], 0.5), mean[:, counts] / 2)
+        else:  # These are labels, such as a regime, with nothing between them.
+            mean[:, whole], spread[:, whole] = np.round(mean[:, whole]), 0
+        usable = (spread > 1e-12 * abs(mean)) & np.isfinite(spread)
         return np.stack(
             [mean, np.where(usable, spread, 0), np.where(usable, 1 / spread, 0)], axis=-1
         )

@@ -38,6 +38,7 @@ class Move(NamedTuple):
     log_weight: Expr
     logged: tuple[bool, ...]  # The components whose noise is a factor, best guided on a log scale.
     noises: int
+    tilts: int
     sites: int
     theta_reads: list[np.ndarray]
 
@@ -84,9 +85,8 @@ def _is_multiplicative(expr: Expr) -> bool:
 
 def _move(scalariser: Scalariser, state: list[Expr], log_weight: Expr) -> Move:
     logged = tuple(map(_is_multiplicative, state))
-    return Move(
-        state, log_weight, logged, scalariser.noises, scalariser.sites, scalariser.theta_reads
-    )
+    counts = scalariser.noises, scalariser.tilts, scalariser.sites
+    return Move(state, log_weight + scalariser.log_weight, logged, *counts, scalariser.theta_reads)
 
 
 def _total(weights: Sequence[Variable | None]) -> Variable:
@@ -98,7 +98,7 @@ def init_move(
     env: Environment,
     size: int,
     units: int,
-    by_quantile: bool,
+    tilt_row: int | None,
     quiet: bool,
 ) -> Move:
     parameters = env.parameters
@@ -114,8 +114,8 @@ def init_move(
         graphs, rest = resolved[: len(graphs)], resolved[len(graphs) :]
         wholes = dict(zip(wholes, rest, strict=True))
     clock = {latent.dynamics.clock.unit: np.arange(units) for latent in latents}
-    scalariser = Scalariser(env, {}, clock, size, quiet)
-    *states, [log_weight] = _elements(scalariser, graphs, by_quantile)
+    scalariser = Scalariser(env, {}, clock, size, quiet, tilt_row)
+    *states, [log_weight] = _elements(scalariser, graphs, bool(wholes) and tilt_row is not None)
     move = _move(scalariser, [expr for state in states for expr in state], log_weight)
     if not wholes:
         return move
@@ -130,7 +130,12 @@ def init_move(
 
 
 def step_move(
-    latents: Sequence[Latent], env: Environment, size: int, steps: Timeline, quiet: bool
+    latents: Sequence[Latent],
+    env: Environment,
+    size: int,
+    steps: Timeline,
+    tilt_row: int | None,
+    quiet: bool,
 ) -> Move:
     def read(start: int, reset: bool, flat: np.ndarray) -> Expr:
         value = load("source", start + np.where(flat >= 0, flat, flat.max()))
@@ -142,7 +147,7 @@ def step_move(
         for state, reset in zip(latent.dynamics.states, latent.dynamics.reset, strict=True):
             readers[state] = partial(read, start, reset)
             start += math.prod(state.type.shape)
-    scalariser = Scalariser(env, readers, clock, size, quiet)
+    scalariser = Scalariser(env, readers, clock, size, quiet, tilt_row)
     state, log_weights = [], []
     for latent, active in zip(latents, steps.active, strict=True):
         process = latent.dynamics

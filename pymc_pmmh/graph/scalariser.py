@@ -20,7 +20,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
 
-from pymc_pmmh.graph import callbacks, rules
+from pymc_pmmh.graph import callbacks, rules, tilts
 from pymc_pmmh.graph.codegen import MAX_OPERATIONS, TOO_LARGE
 from pymc_pmmh.graph.dependence import Dependence, Depends, is_random
 from pymc_pmmh.graph.draws import Draw
@@ -45,17 +45,20 @@ class Scalariser:
 
     `readers` give the elements of latent variables, and `clock` the values of t, dt, index and
     unit in each row. A normal draw reads the next row of the target frame from `noise_row` on. A
-    `quiet` kernel puts a typical value in place of every other draw.
+    `quiet` kernel puts a typical value in place of every other draw. Given a `tilt_row`, counts
+    read their shifts from there on, and add to `log_weight`.
     """
 
     def __init__(
         self, env: Environment, readers: Mapping[Variable, Reader],
         clock: Mapping[Variable, np.ndarray] | None = None, noise_row: int = 0, quiet: bool = False,
+        tilt_row: int | None = None,
     ) -> None:  # fmt: skip
         self.env, self.readers, self.clock = env, readers, clock or {}
         self.noise_row, self.quiet = noise_row, quiet
         self.trial = env.parameters.trial
-        self.noises = self.sites = 0
+        self.noises = self.tilts = self.sites = 0
+        self.tilt_row, self.log_weight = tilt_row, constant(0)
         self.is_random = False
         self.theta_reads: list[np.ndarray] = []
         """Positions in θ that were read, with a column for each row or one for all."""
@@ -213,13 +216,27 @@ class Scalariser:
             function = callbacks.random_variable(kind, [v.dtype for v in node.inputs])
             return self._call_back(function, args, math.prod(node.op.core))
         scalars = [arg.item() for arg in args]
+        if kind in tilts.COUNTS and self.tilt_row is not None:
+            return [self._tilted(kind, scalars, load("target", self.tilt_row + self.tilts))]
         if self.quiet:
-            mean = math.prod(scalars[1:], start=scalars[0]) if scalars else constant(0.5)
-            return [apply("rint", mean) if kind in ("binomial", "poisson") else mean]
+            return [scalars[0] if kind == "gamma" else constant(0.5)]
+        return [self._site(kind, scalars)]
+
+    def _site(self, kind: str, parameters: list[Expr]) -> Expr:
         self.sites += 1
         if kind == "uniform":
-            return [Expr(kind, (), self.sites, Level.PARTICLE)]
-        return [Expr("result", [Expr(kind, scalars, (self.sites, 1), Level.PARTICLE)], 0)]
+            return Expr(kind, (), self.sites, Level.PARTICLE)
+        return Expr("result", [Expr(kind, parameters, (self.sites, 1), Level.PARTICLE)], 0)
+
+    def _tilted(self, kind: str, parameters: list[Expr], shift: Expr) -> Expr:
+        self.tilts += 1
+        if self.quiet:
+            return tilts.smoothed(parameters, shift)
+        parameters, intercept, slope = tilts.tilted(parameters, shift)
+        count = self._site(kind, parameters)
+        # An invalid draw may lie in a branch that is not taken.
+        self.log_weight += switch(apply("isnan", count), 0, intercept - slope * count)
+        return count
 
     def _callback(self, variable: Variable, flat: Flat) -> Expr:
         node = variable.owner

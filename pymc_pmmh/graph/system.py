@@ -35,23 +35,27 @@ class Rows(NamedTuple):
     time: np.ndarray
 
 
-def build_system(part: Part, parameters: Parameters, by_quantile: bool = False) -> "System":
+def build_system(part: Part, parameters: Parameters) -> "System":
     """The system for the first reading of the latent variables that has independent units."""
     error = None
     for latents in product(*part.readings):
         try:
-            return System(latents, part.terms, parameters, by_quantile)
+            return System(latents, part.terms, parameters)
         except UnitsMixedError as mixed:
             error = error or mixed
     raise ValueError(str(error))
 
 
 class System:
-    """Latent variables that are filtered together, with their data, as a `Plan`."""
+    """Latent variables that are filtered together, with their data, as a `Plan`.
+
+    With a `tilt_row`, the first row of a frame after the Gaussian noises, its other draws are made
+    open to a twist too: counts by a tilt, and continuous effects as the quantile of a normal draw.
+    """
 
     def __init__(
         self, latents: Sequence[Latent], terms: Sequence[Term], parameters: Parameters,
-        by_quantile: bool = False, first_index: int = 0,
+        tilt_row: int | None = None, first_index: int = 0,
     ) -> None:  # fmt: skip
         self.latents, self.env = list(latents), Environment(parameters)
         self.name = " and ".join(f"'{latent.dynamics.name}'" for latent in latents)
@@ -81,9 +85,11 @@ class System:
         scored = [self._read_term(term) for term in terms]
         self.rows = [rows for rows, _ in scored]
         try:
-            make = [partial(init_move, latents, self.env, self.size, self.units, by_quantile)]
+            make = [partial(init_move, latents, self.env, self.size, self.units, tilt_row)]
             if len(self.timeline.unit):
-                make.append(partial(step_move, latents, self.env, self.size, self.timeline))
+                make.append(
+                    partial(step_move, latents, self.env, self.size, self.timeline, tilt_row)
+                )
             moves = [function(quiet=False) for function in make]
         except NoScalarFormError as error:
             raise ValueError(f"{self.name} {error}") from None
@@ -93,8 +99,9 @@ class System:
             raise UnitsMixedError(
                 f"{self.name} do not factor into independent groups: two groups share a draw."
             ) from error
-        quiet = [f(quiet=True) if move.sites else move for f, move in zip(make, moves, strict=True)]
-        self.noises = max(move.noises for move in moves)
+        self.gaussians = max(move.noises for move in moves)
+        self.noises = self.gaussians + max(move.tilts for move in moves)
+        quiet = moves if tilt_row is None else [function(quiet=True) for function in make]
         self.logged = moves[-1].logged
         self.has_other_draws = any(move.sites for move in moves)
         self._moves = moves
@@ -187,7 +194,13 @@ class System:
         terms = terms[np.argsort(terms[:, 0], kind="stable")]
         first_term = np.searchsorted(terms[:, 0], np.arange(len(moves) + 1))
         return Plan(
-            self.env.new_array(), first_step, moves, first_term, terms[:, 1:].copy(), self.size
+            self.env.new_array(),
+            first_step,
+            moves,
+            first_term,
+            terms[:, 1:].copy(),
+            self.size,
+            self.gaussians,
         )
 
     @property

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     first_term: np.ndarray  # Of each step, and one past the last.
     terms: np.ndarray  # For each row of data: the addresses of its kernel and its constants.
     size: int  # Of the state.
+    gaussians: int  # Further rows of noise hold the shifts of tilted counts.
 
 
 class Twist(NamedTuple):
@@ -137,8 +138,7 @@ def _run(
                         gather(outlook[noise], parents, chosen[noise])
                     steering = chosen
 
-        noises = rows - 1 - size if twisted else move[NOISES]
-        for noise in range(noises):
+        for noise in range(plan.gaussians if twisted else move[NOISES]):
             fill_normal(frame[size + noise], split(key, 4 + noise))
         if twisted:
             call(twist.steer, plan.env, coefficients, steering, frame, split(key, 2))

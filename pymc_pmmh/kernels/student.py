@@ -83,7 +83,9 @@ def _far_side(mixture: Components, x: np.ndarray, towards: np.ndarray) -> float:
 
 
 @entry
-def draw_across(mixture: Components, x: np.ndarray, key: int, out: np.ndarray, work: np.ndarray) -> float:
+def draw_across(
+    mixture: Components, x: np.ndarray, key: int, out: np.ndarray, work: np.ndarray
+) -> float:
     """Draw from the half of the mixture across its centre from x, and return the log Hastings ratio.
 
     Being across from each other is a symmetric relation, so the move can be reversed.

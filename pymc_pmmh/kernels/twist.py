@@ -23,10 +23,14 @@ from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack_array
 REACH = math.sqrt(3)
 """Three points this many spreads apart give the least-squares parabola under a Gaussian."""
 MOST_DEFENDED = 30
-"""A unit with no more steps leaves some draws to the model itself, which bounds its weights.
 
-A longer series could afford too small a share at each step for that to matter.
-"""
+
+def defence(steps: int) -> float:
+    """The share of Gaussian draws that are left to the model itself, which bounds the weights.
+
+    A long series could afford too small a share at each step for that to matter.
+    """
+    return 1 / (steps + 9) if steps <= MOST_DEFENDED else 0.0
 
 
 def layout(size: int, noises: int) -> dict[str, tuple[int, ...]]:
@@ -115,7 +119,7 @@ def fitter(d: int, k: int) -> Any:
 
     @entry
     def fit(
-        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, logged: np.ndarray,
+        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, defence: float, logged: np.ndarray,
         move_points: np.ndarray, data_points: np.ndarray, before: np.ndarray, after: np.ndarray,
         probe: np.ndarray, coefficients: np.ndarray,
     ) -> None:  # fmt: skip
@@ -123,7 +127,6 @@ def fitter(d: int, k: int) -> Any:
         P, A, work = stack_array(d, d), stack_array(d, d), stack_array(d, d)
         for unit in range(start, stop):
             first, last = plan.first_step[unit], plan.first_step[unit + 1]
-            defence = 1.0 / (last - first + 9) if last - first <= MOST_DEFENDED else 0.0
             for step in range(last - 1, first - 1, -1):
                 here, out = reference[step], coefficients[step]
                 has_data = plan.first_term[step + 1] > plan.first_term[step]
@@ -182,7 +185,8 @@ def fitter(d: int, k: int) -> Any:
                             out[L + c] = total * out[at_L + c * k + c]
                         else:
                             root = math.sqrt(max(total, 1.0))
-                            out[L + j], determinant = 1.0 / root, determinant * root
+                            out[L + j] = 1.0 / root
+                            determinant *= root if j < plan.gaussians else 1.0
                     total = 0.0
                     for i in range(d):
                         total += B[i, j] * p[i]

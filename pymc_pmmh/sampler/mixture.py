@@ -15,7 +15,7 @@ from pymc_pmmh.kernels import student
 
 LOCAL_COMPONENTS, LOCAL_UP_TO = 6, 10
 """Components that follow skew, funnels and curved ridges, and the most dimensions that get them."""
-DRAWS_PER_NUMBER = 5
+DRAWS_PER_NUMBER = 6
 """Effective draws that each number in a local component needs, or it would fit their noise."""
 GLOBAL_WEIGHT, SCOUT_WEIGHT = 0.3, 0.1
 
@@ -58,19 +58,29 @@ class Mixture:
     def _components(self) -> student.Components:
         # In many dimensions a heavy tail is mostly a miss, so the tail lightens with the size.
         size, nu = self.size, 6 + self.size // 5 * 2
-        constant = math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
-        peaks = constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
-        arrays = map(np.ascontiguousarray, (self.weights, self.means, self.roots, self.whiteners, peaks))
+        constant = (
+            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
+        )
+        peaks = (
+            constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
+        )
+        arrays = map(
+            np.ascontiguousarray, (self.weights, self.means, self.roots, self.whiteners, peaks)
+        )
         return student.Components(*arrays, nu, self.whiteners[0].T @ self.whiteners[0])  # type: ignore[call-arg]
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
-        student.draw(self._components, rng.bit_generator.random_raw() >> 1, new := np.empty(self.size))
+        student.draw(
+            self._components, rng.bit_generator.random_raw() >> 1, new := np.empty(self.size)
+        )
         return new
 
     def draw_across(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """A draw on the other side of the centre from x, and the log of its Hastings ratio."""
         new, work = np.empty(len(x)), np.empty(len(x) + len(self.weights))
-        return new, student.draw_across(self._components, x, rng.bit_generator.random_raw() >> 1, new, work)
+        return new, student.draw_across(
+            self._components, x, rng.bit_generator.random_raw() >> 1, new, work
+        )
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density at x, and each component's share of it."""
@@ -94,7 +104,10 @@ class Mixture:
         root = shrink * self.roots[0] @ turn
         # Local shape is learnt sooner than a slow chain crosses the posterior.
         count = max(count, np.diff(draws, axis=0).any(axis=1).sum() / (2 * size))
-        components = min(self._most_components(size) // 2, int(count / (size + 1) / (size + 2) / DRAWS_PER_NUMBER * 2))
+        components = min(
+            self._most_components(size) // 2,
+            int(count / (size + 1) / (size + 2) / DRAWS_PER_NUMBER * 2),
+        )
         if components < 2:
             return type(self)(np.ones(1), mean[None], root[None])
         weights, means, roots = _local_components(

@@ -52,14 +52,20 @@ def variance(log_z: np.ndarray) -> np.ndarray:
     return np.where(finite.any(axis=0), spread, 10.0)
 
 
-def measure(estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, rng: np.random.Generator) -> Noise:
+def measure(
+    estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, rng: np.random.Generator
+) -> Noise:
     """The noise across some points. The worst is measured afresh, or bad luck would pass for noise."""
     if len(thetas) == 1:
         log_z = sample_log_z(estimator, thetas[0], settings, 2 * REPEATS, rng)
         return Noise(settings, variance(log_z), log_z.sum(axis=1).mean(keepdims=True))
-    log_z = np.stack([sample_log_z(estimator, theta, settings, REPEATS, rng) for theta in thetas], axis=1)
+    log_z = np.stack(
+        [sample_log_z(estimator, theta, settings, REPEATS, rng) for theta in thetas], axis=1
+    )
     by_point = variance(log_z)
-    worst = variance(sample_log_z(estimator, thetas[by_point.sum(axis=1).argmax()], settings, RECHECKS, rng))
+    worst = variance(
+        sample_log_z(estimator, thetas[by_point.sum(axis=1).argmax()], settings, RECHECKS, rng)
+    )
     # A rare estimate far too low swells the variance, but costs the chain only one rejection.
     ceiling = 8 * np.median(by_point, axis=0)
     usual = np.minimum(by_point, ceiling).mean(axis=0)
@@ -93,7 +99,9 @@ class Tuner:
         """How much noise matters. A search can do with more of it than a chain."""
         self._variances: dict[Filter, float] = {}
 
-    def tune(self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True) -> Tuning:
+    def tune(
+        self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True
+    ) -> Tuning:
         """Settings for these points, of which the first is the most central."""
         guides &= self.likelihood.learns_guide
         pairs = zip(self.likelihood.filters, old, strict=False)
@@ -113,18 +121,34 @@ class Tuner:
         fixed, each = costs(estimator, noise.settings.reference is not None)
         fixed += MOVE_OVERHEAD
         # Particles that cost little beside the rest of a move insure against noise not yet seen.
-        cheap, allowed = COUNTS.searchsorted(0.4 * fixed / each, "right"), COUNTS.searchsorted(most, "right")
-        counts = np.array([self.particles]) if self.particles else COUNTS[max(min(cheap, allowed) - 1, 0) : allowed]
+        cheap, allowed = (
+            COUNTS.searchsorted(0.4 * fixed / each, "right"),
+            COUNTS.searchsorted(most, "right"),
+        )
+        counts = (
+            np.array([self.particles])
+            if self.particles
+            else COUNTS[max(min(cheap, allowed) - 1, 0) : allowed]
+        )
         cost = np.log(fixed + each * counts) + inefficiency(felt / counts)
         return float(cost.min()), int(counts[cost.argmin()])
 
-    def _choose_guide(self, estimator: Filter, thetas: Sequence[np.ndarray], old: Settings, most: int, guides: bool) -> Noise:
+    def _choose_guide(
+        self,
+        estimator: Filter,
+        thetas: Sequence[np.ndarray],
+        old: Settings,
+        most: int,
+        guides: bool,
+    ) -> Noise:
         """The noise of the better of a newly learnt guide and none."""
         reference = learn_reference(estimator, thetas[0]) if guides else None
         plain = Settings(self.particles or (RIVAL_PARTICLES if old.reference else old.particles))
         if reference is None:
             return measure(estimator, thetas, plain, self.rng)
-        guided = Settings(self.particles or (old.particles if old.reference else 16), reference, self.look_ahead)
+        guided = Settings(
+            self.particles or (old.particles if old.reference else 16), reference, self.look_ahead
+        )
         noises = [measure(estimator, thetas, settings, self.rng) for settings in (guided, plain)]
         # A guide that misses a mode looks quiet, but its estimates fall short of the other's.
         highest = np.maximum(noises[0].levels, noises[1].levels)
@@ -133,10 +157,19 @@ class Tuner:
             with np.errstate(invalid="ignore"):
                 shortfall = np.nan_to_num(highest - noise.levels, posinf=20.0).mean() - 3 * error
             if 2 * shortfall > noise.variances.sum():
-                noises[i] = noise._replace(variances=np.full(estimator.units, 2 * shortfall / estimator.units))
+                noises[i] = noise._replace(
+                    variances=np.full(estimator.units, 2 * shortfall / estimator.units)
+                )
         return min(noises, key=lambda noise: self._best(estimator, noise, most))
 
-    def _tune(self, estimator: Filter, thetas: Sequence[np.ndarray], old: Settings, most: int, guides: bool) -> Settings:
+    def _tune(
+        self,
+        estimator: Filter,
+        thetas: Sequence[np.ndarray],
+        old: Settings,
+        most: int,
+        guides: bool,
+    ) -> Settings:
         noise = self._choose_guide(estimator, thetas, old, most, guides)
         _, count = self._best(estimator, noise, most)
         # Variance falls as 1 / N only once it is small, so a long jump is checked on the way.
@@ -144,7 +177,9 @@ class Tuner:
             measured = noise.settings.particles
             if 0.4 < count / measured < 2.5:
                 break
-            settings = noise.settings._replace(particles=min(max(count, measured // 4), 4 * measured))
+            settings = noise.settings._replace(
+                particles=min(max(count, measured // 4), 4 * measured)
+            )
             noise = measure(estimator, thetas, settings, self.rng)
             _, count = self._best(estimator, noise, most)
         self._variances[estimator] = noise.variances.sum() * noise.settings.particles / count

@@ -69,7 +69,11 @@ def of_kernel(target: Target, kernel: Kernel) -> dict[str, Any]:
     packed = np.concatenate(
         [[kernel.holds_seeds], *(proposal.pack() for proposal in kernel.proposals)]
     )
-    return {"has_proposal": target.user_proposal is not None, "moves": kernel.moves, "proposal_tuning": np.pad(packed, (0, size - len(packed)))}
+    return {
+        "has_proposal": target.user_proposal is not None,
+        "moves": kernel.moves,
+        "proposal_tuning": np.pad(packed, (0, size - len(packed))),
+    }
 
 
 def read_theta(likelihood: Likelihood, stats: Stats) -> np.ndarray:

@@ -112,7 +112,9 @@ class WarmUp:
             Mixture.from_axes(self.state.position[s.block.coordinates], s.axes) for s in searches
         ]
         first_share = 0.5 * (self.tune > 0 and not self.options.random_walk_only)
-        self.kernel = self.kernel._replace(proposals=tuple(Proposal(fit, share=first_share) for fit in fits))
+        self.kernel = self.kernel._replace(
+            proposals=tuple(Proposal(fit, share=first_share) for fit in fits)
+        )
         if self.tune:
             yield from self._learn()
 
@@ -127,7 +129,9 @@ class WarmUp:
             if history and not lengths and len(history) % 2 == 1:
                 self._retune(self._spread(np.vstack(history[-2:])), COUNTS[-1])
             before = self.kernel.proposals
-            positions = yield from self._window(sweeps, history[1:][-2:], WIDENING[min(len(history), len(WIDENING) - 1)])
+            positions = yield from self._window(
+                sweeps, history[1:][-2:], WIDENING[min(len(history), len(WIDENING) - 1)]
+            )
             history.append(positions)
             moved = np.diff(positions, axis=0).any(axis=1).sum() + 1
             needed = min(sweeps / min([moved, *effective_sizes(positions)]), MAX_MOVES)
@@ -174,9 +178,14 @@ class WarmUp:
         ranks = np.linspace(0, 1, POINTS) ** 0.5 * (len(order) - 1)
         return [self.target.parameters.constrain(p)[2] for p in positions[order[ranks.astype(int)]]]
 
-    def _window(self, sweeps: int, earlier: list[np.ndarray], widening: float) -> Generator[None, None, np.ndarray]:
+    def _window(
+        self, sweeps: int, earlier: list[np.ndarray], widening: float
+    ) -> Generator[None, None, np.ndarray]:
         """Sample, then fit the proposals to these draws and the `earlier` ones."""
-        learners = [Learner(*pair, widening) for pair in zip(self.target.blocks, self.kernel.proposals, strict=True)]
+        learners = [
+            Learner(*pair, widening)
+            for pair in zip(self.target.blocks, self.kernel.proposals, strict=True)
+        ]
         positions = np.empty((sweeps, len(self.state.position)))
         self._pace = math.ceil(sweeps / max(self._draws_left / 3, 1))
         for sweep in range(sweeps):

@@ -28,7 +28,9 @@ class Learner:
     def __init__(self, block: Block, proposal: Proposal, widening: float) -> None:
         """A fit that is too wide mends much sooner than one too narrow, hence the `widening`."""
         self.block, self.step, self.fit = block, proposal.step, proposal.fit
-        wide = replace(proposal.fit, roots=proposal.fit.roots * widening ** min(3 / (self.fit.size or 1), 1))
+        wide = replace(
+            proposal.fit, roots=proposal.fit.roots * widening ** min(3 / (self.fit.size or 1), 1)
+        )
         self.proposal = replace(proposal, fit=wide, share=min(proposal.share, MOST_SHARE))
         self.rejections = 0
         # For the walk and for independent draws: moves made, and expected squared distance gone.
