@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from pytensor.ifelse import ifelse
+from pytensor.conditional.op import ifelse
 
 from pymc_pmmh import MarkovProcess, compile_likelihood
 
@@ -186,7 +186,11 @@ def test_scalar_functions_agree_with_pytensor():
             pt.round(-x[1], "half_away_from_zero"),
         ]
 
-    path_of(np.r_[0.3, 2.5, np.zeros(48)], transition, shape=(2, 50))
+    with pm.Model():
+        MarkovProcess("x", np.r_[0.3, 2.5, np.zeros(48)], transition, shape=(2, 50))
+        start, found = compile_likelihood(num_particles=1).run({}).path.values
+    expected = pt.stack(transition(x := pt.dvector())).eval({x: start}, mode="FAST_COMPILE")
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 def test_a_matrix_state_with_dims():

@@ -98,7 +98,7 @@ def _markov_process(
     if len(rvs) < len(dynamics.states):
         raise ValueError(
             f"Only some states of '{dynamics.name}' are free variables. They move together, so "
-            "none can be observed or set on its own: observe it with noise, or change the transition."
+            "none can be observed or set on its own: observe it with noise instead."
         )
     unit_axes, time_axes = ((0,), (1,)) if dynamics.is_panel else ((), (0,))
     cells, start = {}, 0

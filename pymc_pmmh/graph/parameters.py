@@ -102,7 +102,7 @@ class Parameters:
         if self.discrete.any():
             position = pt.switch(self.discrete, pt.round(position), position)
         values = _unpack(position, self.value_vars, self.value_shapes)
-        natural, log_jacobian = {}, pt.constant(0.0, dtype="float64")
+        natural, log_jacobian = dict[Variable, Variable](), pt.constant(0.0, dtype="float64")
         for rv in in_order(self.rvs):
             value, transform = (
                 values[self.model.rvs_to_values[rv]],

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pytensor.compile.ops import TypeCastingOp
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, extra_ops
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise

@@ -53,6 +53,13 @@ class MarkovProcessRV(SymbolicRandomVariable):
         """The process in terms of a node's inputs, which may have been replaced since."""
         return self.template.substitute(dict(zip(self.stand_ins, inputs, strict=False)))
 
+    def make_thunk(
+        self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
+    ) -> Any:
+        # PyMC simulates in Python to learn a shape, and should not wait for a C compiler.
+        with pytensor.config.change_flags(cxx="" if impl == "py" else pytensor.config.cxx):
+            return super().make_thunk(node, storage_map, compute_map, no_recycling, impl)
+
     def update(self, node: Apply) -> dict[Variable, Variable]:
         rngs = node.inputs[len(self.stand_ins) :]
         return dict(zip(rngs, node.outputs[len(self.template.states) :], strict=True))

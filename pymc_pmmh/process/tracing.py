@@ -27,7 +27,7 @@ type Keys = tuple[str, ...] | None
 class States(SimpleNamespace):
     """Named states, read as `x.S` or `x["S"]`."""
 
-    __hash__ = object.__hash__  # To be a key of `guide`.
+    __hash__: Any = object.__hash__  # To be a key of `guide`.
 
     def __getitem__(self, key: str) -> TensorVariable:
         return getattr(self, key)

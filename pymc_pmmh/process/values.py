@@ -28,7 +28,7 @@ class Values:
         if isinstance(variable, SharedVariable):
             value = variable.get_value(borrow=True)
             # `pm.set_data` stores NaN as a mask.
-            return value.astype(float).filled(np.nan) if np.ma.isMaskedArray(value) else value
+            return np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else value
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             for node in toposort([variable], blockers=self.known):
                 results = self._run(node, [self[v] for v in node.inputs])
