@@ -45,12 +45,17 @@ class Diagnosis:
         return "\n".join([verdict, *self.summary, *(f"- {problem}" for problem in self.problems)])
 
 
-def noise_at_draws(fit: Fit, rng: np.random.Generator, progressbar: bool) -> tuple[np.ndarray, np.ndarray]:
+def noise_at_draws(
+    fit: Fit, rng: np.random.Generator, progressbar: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Some draws, and at each the variance of log Ẑ that the chain feels under its own settings."""
     likelihood, draws, felt = fit.likelihood, fit.spread(POINTS), []
     for draw in with_progress(draws, "Measuring noise", progressbar):
         theta, tuning = fit.thetas[draw].copy(), fit.tuning(draw)
-        estimates = [likelihood.estimate(theta, likelihood.new_seeds(rng), tuning).by_unit for _ in range(REPEATS)]
+        estimates = [
+            likelihood.estimate(theta, likelihood.new_seeds(rng), tuning).by_unit
+            for _ in range(REPEATS)
+        ]
         variances = variance(np.array(estimates))
         held = likelihood.is_iid & bool(fit.row(draw)["proposal_tuning"][0])
         if held.any():  # These groups are refreshed one by one, so their noise does not add up.
@@ -79,8 +84,14 @@ def filter_health(fit: Fit, rng: np.random.Generator) -> dict[str, xr.Dataset]:
             increments = np.median(np.diff(so_far, prepend=0.0), axis=0)
         [dim] = estimator.axes[1]
         labels = fit.model.coords.get(dim) or np.nanmax(system.timeline.times, axis=0)
-        columns = {"ess": np.median(ess, axis=0) / PROBE_PARTICLES, "log_density": increments, "rows": rows}
-        health[estimator.name] = xr.Dataset({k: (("unit", "time"), v) for k, v in columns.items()}, {"time": list(labels)})
+        columns = {
+            "ess": np.median(ess, axis=0) / PROBE_PARTICLES,
+            "log_density": increments,
+            "rows": rows,
+        }
+        health[estimator.name] = xr.Dataset(
+            {k: (("unit", "time"), v) for k, v in columns.items()}, {"time": list(labels)}
+        )
     return health
 
 
@@ -92,7 +103,9 @@ def _hard_times(health: xr.Dataset) -> list[Any]:
         if len(times := np.flatnonzero((own_rows > 0) & ~np.isnan(own))[1:]) > 2:
             per_row = own[times] / own_rows[times]
             usual, lower = np.quantile(np.maximum(per_row, -1e300), [0.5, 0.25])
-            hard[times] |= (usual - per_row) * own_rows[times] > SURPRISE + 3 * (usual - lower) * own_rows[times]
+            hard[times] |= (usual - per_row) * own_rows[times] > SURPRISE + 3 * (
+                usual - lower
+            ) * own_rows[times]
     return health.indexes["time"][hard].tolist()
 
 
@@ -114,35 +127,57 @@ def diagnose(
     _, variances = noise_at_draws(fit, rng, progressbar)
     typical, high = np.quantile(variances, [0.5, 0.9])
     particles, moves = int(stats["num_particles"].max()), int(stats["moves"].max())
-    summary = [f"Noise of log Ẑ: sd {typical**0.5:.2f} typically, and {high**0.5:.2f} in the noisiest tenth of the posterior."]
+    summary = [
+        f"Noise of log Ẑ: sd {typical**0.5:.2f} typically, and {high**0.5:.2f} in the noisiest tenth of the posterior."
+    ]
     if high > 2 * NOISY or typical > NOISY:
-        advice = f"Use `num_particles={round_up(particles * high)}` or more" if particles else "Make `estimator` less noisy"
+        advice = (
+            f"Use `num_particles={round_up(particles * high)}` or more"
+            if particles
+            else "Make `estimator` less noisy"
+        )
         problems.append(f"The estimate is too noisy: an sd near 1 is needed. {advice}.")
 
     stuck = _longest_stuck(stats["accepted"].values)
-    summary.append(f"Longest stuck stretch: {stuck} of {fit.shape[1]} draws; {float(stats['accepted'].mean()):.0%} of moves accepted.")
+    summary.append(
+        f"Longest stuck stretch: {stuck} of {fit.shape[1]} draws; {float(stats['accepted'].mean()):.0%} of moves accepted."
+    )
     if stuck * moves >= 100 and stuck >= 0.05 * fit.shape[1]:
-        problems.append("A chain sticks. Raise `num_particles` if the noise is high, and otherwise `tune`.")
+        problems.append(
+            "A chain sticks. Raise `num_particles` if the noise is high, and otherwise `tune`."
+        )
 
     if fit.thetas.size and fit.shape[1] >= 4:
         draws = fit.thetas.T[np.ptp(fit.thetas, axis=0) > 0].reshape(-1, *fit.shape)
         ess = float(array_stats.ess(draws).min()) if draws.size else 1.0
         rhat = float(array_stats.rhat(draws).max()) if draws.size and fit.shape[0] > 1 else 1.0
-        summary.append(f"Parameters: smallest bulk ESS {ess:.0f}" + f", largest R-hat {rhat:.3f}" * (fit.shape[0] > 1) + ".")
+        summary.append(
+            f"Parameters: smallest bulk ESS {ess:.0f}"
+            + f", largest R-hat {rhat:.3f}" * (fit.shape[0] > 1)
+            + "."
+        )
         if rhat > 1.01 + 4 / max(ess, 100) or ess < 50 * fit.shape[0]:
-            problems.append("The chains have not converged. Take more draws, for instance with `resume`.")
+            problems.append(
+                "The chains have not converged. Take more draws, for instance with `resume`."
+            )
 
     hard_times = []
     for name, health in filter_health(fit, rng).items():
         hard_times += (times := _hard_times(health))
         ess = health["ess"].min("unit")
-        summary.append(f"Filter of {name}: lowest ESS {float(ess.min()):.1%} of its particles, at time {ess.to_series().idxmin()}.")
+        summary.append(
+            f"Filter of {name}: lowest ESS {float(ess.min()):.1%} of its particles, at time {ess.to_series().idxmin()}."
+        )
         if times:
-            listed = ", ".join(map(str, times[:5])) + f" and {len(times) - 5} more" * (len(times) > 5)
+            listed = ", ".join(map(str, times[:5])) + f" and {len(times) - 5} more" * (
+                len(times) > 5
+            )
             problems.append(
                 f"The filter struggles at time {listed}, where the data are outlying. Check them, or "
                 "give the observations heavier tails."
             )
     if invalid := int(stats["invalid"].sum()):
-        problems.append(f"{invalid} proposals were rejected for a NaN state or density. Bound the priors, or mend the model.")
+        problems.append(
+            f"{invalid} proposals were rejected for a NaN state or density. Bound the priors, or mend the model."
+        )
     return Diagnosis(np.sqrt(variances), stuck, hard_times, summary, problems)

@@ -14,13 +14,27 @@ from pymc.distributions.transforms import _default_transform
 from scipy.special import logsumexp, softmax
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
-from pymc_pmmh.analysis.importance import GOOD_K, effective_size, fresh_tuning, pareto_k, posterior_density
+from pymc_pmmh.analysis.importance import (
+    GOOD_K,
+    effective_size,
+    fresh_tuning,
+    pareto_k,
+    posterior_density,
+)
 from pymc_pmmh.estimators.likelihood import check_count
 from pymc_pmmh.graph.parameters import Parameters
 from pymc_pmmh.process.values import Values
 
 FIRST_DRAWS, MOST_DRAWS, TARGET_SE = 1000, 20_000, 0.02
-UNNORMALISED = ("FlatRV", "ICARRV", "CustomDistRV", "CustomSymbolicDistRV", "LKJCorrRV", "LKJCholeskyCovRV", "VonMisesRV")
+UNNORMALISED = (
+    "FlatRV",
+    "ICARRV",
+    "CustomDistRV",
+    "CustomSymbolicDistRV",
+    "LKJCorrRV",
+    "LKJCholeskyCovRV",
+    "VonMisesRV",
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,11 @@ def evidence(
     """
     fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
     _check_normalised(fit.parameters)
-    likelihood, density, tuning = fit.likelihood, posterior_density(fit, rng), fresh_tuning(fit, rng)
+    likelihood, density, tuning = (
+        fit.likelihood,
+        posterior_density(fit, rng),
+        fresh_tuning(fit, rng),
+    )
 
     def log_weights(count: int) -> np.ndarray:
         result = np.full(count, -np.inf)
@@ -62,7 +80,9 @@ def evidence(
 
     weights = log_weights(FIRST_DRAWS if draws is None else check_count(draws, "draws"))
     if not np.isfinite(weights).any():
-        raise ValueError("Every estimate of the likelihood was zero. Check the fit with `diagnose`.")
+        raise ValueError(
+            "Every estimate of the likelihood was zero. Check the fit with `diagnose`."
+        )
     if draws is None:
         wanted = min(int(FIRST_DRAWS * (_standard_error(weights) / TARGET_SE) ** 2), MOST_DRAWS)
         weights = np.r_[weights, log_weights(max(wanted - FIRST_DRAWS, 0))]
@@ -73,7 +93,9 @@ def evidence(
             stacklevel=2,
         )
     log_evidence = float(logsumexp(weights) - np.log(len(weights)))
-    return Evidence(log_evidence, _standard_error(weights), k, len(weights), _observations(fit.model))
+    return Evidence(
+        log_evidence, _standard_error(weights), k, len(weights), _observations(fit.model)
+    )
 
 
 def _standard_error(log_weights: np.ndarray) -> float:
@@ -112,7 +134,9 @@ def compare_evidence(results: Mapping[str, Evidence]) -> pd.DataFrame:
     if not results or not all(isinstance(result, Evidence) for result in results.values()):
         raise TypeError("`compare_evidence` takes a dict from names to the results of `evidence`.")
     if len({result.observations for result in results.values()}) > 1:
-        raise ValueError(f"The models {list(results)} were fitted to different data, so their evidence does not compare.")
+        raise ValueError(
+            f"The models {list(results)} were fitted to different data, so their evidence does not compare."
+        )
     ranked = dict(sorted(results.items(), key=lambda item: -item[1].log_evidence))
     level, se, k = np.array([(r.log_evidence, r.se, r.pareto_k) for r in ranked.values()]).T
     probability = softmax(level)

@@ -17,7 +17,9 @@ from pymc_pmmh.sampler import stats as stored
 def sample_stats(idata: xr.DataTree) -> xr.Dataset:
     """PMMH's stats under their own names, for the draws that every chain has completed."""
     if "sample_stats" not in getattr(idata, "children", ()):
-        raise TypeError("This needs the result of `pm.sample(step=PMMH())`, with its `sample_stats`.")
+        raise TypeError(
+            "This needs the result of `pm.sample(step=PMMH())`, with its `sample_stats`."
+        )
     stats = idata["sample_stats"].to_dataset()
     stats = stats.rename({name: name.removeprefix("sampler_0__") for name in stats.data_vars})
     if "u_theta" not in stats:
@@ -55,7 +57,8 @@ class Fit:
         self.shape = self.stats.sizes["chain"], self.stats.sizes["draw"]
         self.size = self.shape[0] * self.shape[1]
         self._columns = {
-            name: values.values.reshape(self.size, *values.shape[2:]) for name, values in self.stats.items()
+            name: values.values.reshape(self.size, *values.shape[2:])
+            for name, values in self.stats.items()
         }
         self._tunings: dict[bytes, Tuning] = {}
         widths = [self._columns[name][0].size for name in ("u_theta", "u_seed")]
@@ -108,7 +111,9 @@ def replay(
     for dim, label in (("chain", chain), ("draw", draw)):
         labels = fit.stats.indexes[dim]
         if label not in labels and not -len(labels) <= label < 0:
-            raise IndexError(f"The fit has no {dim} {label}: they run from {labels[0]} to {labels[-1]}.")
+            raise IndexError(
+                f"The fit has no {dim} {label}: they run from {labels[0]} to {labels[-1]}."
+            )
         place.append(labels.get_loc(label) if label in labels else len(labels) + label)
     number = place[0] * fit.shape[1] + place[1]
     check_size(fit.likelihood, [settings.particles for settings in fit.tuning(number)])

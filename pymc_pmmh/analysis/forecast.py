@@ -54,12 +54,18 @@ def forecast(
     for process in processes:
         future = _future_times(process, periods, times)
         [dim], length = process.axes[1], process.system.timeline.kept.shape[1]
-        coords[dim] = _labels(fit.model.coords.get(dim), process.system.timeline.times, future, times is None)
+        coords[dim] = _labels(
+            fit.model.coords.get(dim), process.system.timeline.times, future, times is None
+        )
         if dim in fit.model.dim_lengths:
             total = pt.as_tensor(np.int64(length + future.shape[1]))
             if longer.setdefault(fit.model.dim_lengths[dim], total).data != total.data:
-                raise ValueError(f"`data` must have {future.shape[1]} rows along '{dim}': the future ones only.")
-        for rv, (axis, values) in _states(fit, process, future, paths, longer, rng, progressbar).items():
+                raise ValueError(
+                    f"`data` must have {future.shape[1]} rows along '{dim}': the future ones only."
+                )
+        for rv, (axis, values) in _states(
+            fit, process, future, paths, longer, rng, progressbar
+        ).items():
             variables[rv.name] = process.dims(rv), values
             paths[rv] = np.concatenate([paths[rv], values], axis + 1)
     variables |= _observations(fit, paths, longer, rng, progressbar)
@@ -74,12 +80,16 @@ def forecast(
     known = fit.model.coords | {dim: fit.stats[dim].values for dim in ("chain", "draw")} | coords
     grown = {dim for dim, length in fit.model.dim_lengths.items() if length in longer} - set(coords)
     labelled = [dim for dim in predictions.dims if known.get(dim) is not None and dim not in grown]
-    return xr.DataTree.from_dict({"predictions": predictions.assign_coords({d: list(known[d]) for d in labelled})})
+    return xr.DataTree.from_dict(
+        {"predictions": predictions.assign_coords({d: list(known[d]) for d in labelled})}
+    )
 
 
 def _draws(fit: Fit, rv: Variable) -> np.ndarray:
     if rv.name not in fit.idata["posterior"]:
-        raise ValueError(f"The fit has no draws of '{rv.name}' to continue: keep it in `var_names`.")
+        raise ValueError(
+            f"The fit has no draws of '{rv.name}' to continue: keep it in `var_names`."
+        )
     values = fit.idata["posterior"][rv.name].values[:, : fit.shape[1]]
     return values.reshape(fit.size, *values.shape[2:])
 
@@ -90,11 +100,17 @@ def _future_times(process: Filter, periods: int | None, times: Any) -> np.ndarra
     if periods is None:
         future = np.atleast_1d(as_times(times, process.name.strip("'"), "times"))
         if not (future[..., 0] > np.nanmax(past, axis=1)).all():
-            raise ValueError(f"`times` must begin after the last time of {process.name}, {np.nanmax(past):g}.")
+            raise ValueError(
+                f"`times` must begin after the last time of {process.name}, {np.nanmax(past):g}."
+            )
         return np.broadcast_to(future, (len(past), future.shape[-1]))
-    rows = [next_labels(row[~np.isnan(row)], check_count(periods, "periods", 10**6)) for row in past]
+    rows = [
+        next_labels(row[~np.isnan(row)], check_count(periods, "periods", 10**6)) for row in past
+    ]
     if any(row is None for row in rows):
-        raise ValueError(f"The times of {process.name} are uneven, so give `times` in place of `periods`.")
+        raise ValueError(
+            f"The times of {process.name} are uneven, so give `times` in place of `periods`."
+        )
     return np.array(rows)
 
 
@@ -123,15 +139,22 @@ def _states(
         dynamics, [axis] = latent.dynamics, latent.time_axes
         check_times(dynamics.name, grid, grid[:, 0], dynamics.max_dt)
         step = rebuild(dynamics.step, longer)
-        dynamics = replace(dynamics, step=step, times=pt.as_tensor(grid), t0=pt.as_tensor(grid[:, 0]))
+        dynamics = replace(
+            dynamics, step=step, times=pt.as_tensor(grid), t0=pt.as_tensor(grid[:, 0])
+        )
         latents.append(replace(latent, dynamics=dynamics))
         for rv in latent.cells:
             unit, _, component = (cells.take(0, axis) for cells in old.cells[rv])
             for lag in range(latent.lags):
-                last[:, unit, component + lag * component.size // old.units] = paths[rv].take(-1 - lag, axis + 1)
+                last[:, unit, component + lag * component.size // old.units] = paths[rv].take(
+                    -1 - lag, axis + 1
+                )
     system = System(latents, [], fit.parameters, first_index=old.timeline.kept.shape[1] - 1)
     run = Run(system, UNTWISTED, 1)
-    memory, kept = run.memory(run.longest), system.timeline.kept - system.timeline.first_step[:-1, None]
+    memory, kept = (
+        run.memory(run.longest),
+        system.timeline.kept - system.timeline.first_step[:-1, None],
+    )
     states = np.empty((fit.size, old.units, future.shape[1], old.size))
     memory.frames[0, -1, 1:] = -np.inf
     for draw in with_progress(range(fit.size), "Forecasting states", progressbar):
@@ -191,4 +214,7 @@ def _observations(
         function(fit.thetas[draw], *(values[draw] for values in paths.values()))
         for draw in with_progress(range(fit.size), "Forecasting data", progressbar)
     ]
-    return {name: (dims[name], np.array(values)) for name, values in zip(graphs, zip(*draws, strict=True), strict=True)}
+    return {
+        name: (dims[name], np.array(values))
+        for name, values in zip(graphs, zip(*draws, strict=True), strict=True)
+    }

@@ -31,26 +31,50 @@ def next_labels(labels: Sequence[Any], count: int) -> Any:
         return None
     gaps = np.diff(index) if len(index) > 1 else np.ones(1, int)
     step = gaps[-1] if index.dtype.kind != "f" else gaps.mean()
-    return index[-1] + step * np.arange(1, count + 1) if np.allclose(gaps, step, rtol=1e-4) else None
+    return (
+        index[-1] + step * np.arange(1, count + 1) if np.allclose(gaps, step, rtol=1e-4) else None
+    )
 
 
-def longer_data(model: Model, data: Mapping[str, Any], time_dims: set[str]) -> dict[Variable, Variable]:
+def longer_data(
+    model: Model, data: Mapping[str, Any], time_dims: set[str]
+) -> dict[Variable, Variable]:
     """Each `pm.Data` with its future rows added, and the lengths of the dims that have grown."""
     longer = {}
     for name, rows in data.items():
         variable = model.named_vars.get(name)
         if variable is None or variable not in model.data_vars:
-            raise KeyError(f"`data` names '{name}', but the model's `pm.Data` are {[v.name for v in model.data_vars]}.")
+            raise KeyError(
+                f"`data` names '{name}', but the model's `pm.Data` are {[v.name for v in model.data_vars]}."
+            )
         dims = model.named_vars_to_dims.get(name, ())
         axis = next((axis for axis, dim in enumerate(dims) if dim in time_dims), 0)
-        past, future = np.asarray(Values({})[variable]), np.ma.filled(np.ma.asarray(rows, float), np.nan)
-        if not past.ndim or np.delete(future.shape, axis if future.ndim else []).tolist() != np.delete(past.shape, axis).tolist() or future.ndim != past.ndim:
-            raise ValueError(f"`data` must hold future rows of '{name}', whose shape is {past.shape}, but has shape {future.shape}.")
-        if np.isnan(future).any() or (future.astype(past.dtype) != future).any() and past.dtype.kind != "f":
-            raise ValueError(f"The future rows of '{name}' must be of type {past.dtype}, with none missing.")
+        past, future = (
+            np.asarray(Values({})[variable]),
+            np.ma.filled(np.ma.asarray(rows, float), np.nan),
+        )
+        if (
+            not past.ndim
+            or np.delete(future.shape, axis if future.ndim else []).tolist()
+            != np.delete(past.shape, axis).tolist()
+            or future.ndim != past.ndim
+        ):
+            raise ValueError(
+                f"`data` must hold future rows of '{name}', whose shape is {past.shape}, but has shape {future.shape}."
+            )
+        if (
+            np.isnan(future).any()
+            or (future.astype(past.dtype) != future).any()
+            and past.dtype.kind != "f"
+        ):
+            raise ValueError(
+                f"The future rows of '{name}' must be of type {past.dtype}, with none missing."
+            )
         longer[variable] = pt.as_tensor(np.concatenate([past, future.astype(past.dtype)], axis))
         if dims and dims[axis]:
-            longer[model.dim_lengths[dims[axis]]] = pt.as_tensor(np.int64(longer[variable].type.shape[axis]))
+            longer[model.dim_lengths[dims[axis]]] = pt.as_tensor(
+                np.int64(longer[variable].type.shape[axis])
+            )
     return longer
 
 
@@ -66,7 +90,12 @@ def unmasked(rv: Variable, shape: tuple[int, ...]) -> Variable:
             while parameter.owner and isinstance(parameter.owner.op, Alloc):
                 parameter = parameter.owner.inputs[0]
         parameters.append(parameter)
-    return op(*parameters, size=shape[: len(shape) - op.ndim_supp], return_next_rng=True, rng=rv.owner.inputs[0])[1]
+    return op(
+        *parameters,
+        size=shape[: len(shape) - op.ndim_supp],
+        return_next_rng=True,
+        rng=rv.owner.inputs[0],
+    )[1]
 
 
 def future_rows(
@@ -90,7 +119,9 @@ def future_rows(
                 shapes = trial.shape(rebuild([v], old)[0]), trial.shape(inputs[-1])
                 growth.update((a, b) for a, b in zip(*shapes, strict=True) if a != b)
         # Its size is stale, so this node is only a record for `change_dist_size` to rebuild from.
-        return Apply(draw.owner.op, inputs, [v.type() for v in draw.owner.outputs]).outputs[draw.index]
+        return Apply(draw.owner.op, inputs, [v.type() for v in draw.owner.outputs]).outputs[
+            draw.index
+        ]
 
     draw = with_new_parameters(rv)
     if not growth:

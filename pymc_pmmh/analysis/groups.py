@@ -28,17 +28,23 @@ def compute_group_log_likelihood(
     likelihood = fit.likelihood
     grouped = [i for i, f in enumerate(likelihood.filters) if f.units > 1 and f.system.rows]
     if not grouped:
-        raise ValueError("The model has neither independent effects nor a panel. For one series use `lfo`.")
+        raise ValueError(
+            "The model has neither independent effects nor a panel. For one series use `lfo`."
+        )
     terms = {}
     for i in grouped:
         estimator, (first, last) = likelihood.filters[i], likelihood.filters[i].readers()
         spans = zip(fit.parameters.rvs, fit.parameters.spans.values(), strict=True)
-        if not estimator.is_iid and (own := [rv.name for rv, span in spans if (first == last)[span].any()]):
+        if not estimator.is_iid and (
+            own := [rv.name for rv, span in spans if (first == last)[span].any()]
+        ):
             raise ValueError(
                 f"Leaving out a series needs all parameters to be shared, but single series of "
                 f"{estimator.name} have their own {own}. Compare such models by `lfo` or `evidence`."
             )
-        noise = variance(sample_log_z(estimator, fit.thetas[0].copy(), fit.tuning(0)[i], 16, rng)).mean()
+        noise = variance(
+            sample_log_z(estimator, fit.thetas[0].copy(), fit.tuning(0)[i], 16, rng)
+        ).mean()
         fresh = min(int(noise / QUIET), MOST_REPEATS)
         values = np.empty((fit.size, estimator.units))
         for draw in with_progress(range(fit.size), "Group terms", progressbar):
@@ -53,7 +59,9 @@ def compute_group_log_likelihood(
         labels = np.array(fit.model.coords.get(dim) or range(estimator.units))
         name = "_".join(dict.fromkeys(rows.term.name for rows in estimator.system.rows))
         coords = {"chain": fit.stats["chain"], "draw": fit.stats["draw"], dim: labels[has_data]}
-        terms[name] = xr.DataArray(values[:, has_data].reshape(*fit.shape, -1), coords, list(coords))
+        terms[name] = xr.DataArray(
+            values[:, has_data].reshape(*fit.shape, -1), coords, list(coords)
+        )
     if not extend_inferencedata:
         return xr.Dataset(terms)
     idata["log_likelihood"] = xr.Dataset(terms, attrs={"sample_dims": ["chain", "draw"]})

@@ -26,7 +26,9 @@ def density_of(draws: np.ndarray, effective: float) -> Proposal:
 
 def posterior_density(fit: Fit, rng: np.random.Generator) -> Proposal:
     discrete = fit.parameters.discrete
-    draws = np.where(discrete, fit.positions.round() + rng.uniform(-0.5, 0.5, fit.positions.shape), fit.positions)
+    draws = np.where(
+        discrete, fit.positions.round() + rng.uniform(-0.5, 0.5, fit.positions.shape), fit.positions
+    )
     effective = sum(effective_sizes(chain) for chain in np.split(draws, fit.shape[0]))
     return density_of(draws, max(float(np.sum(effective)) / max(draws.shape[1], 1), 2.0))
 

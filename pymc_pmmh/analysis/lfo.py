@@ -46,19 +46,33 @@ def lfo(
             "effects use `compute_group_log_likelihood`."
         )
     [length] = lengths
-    first, horizon = check_count(min_observations, "min_observations"), check_count(horizon, "horizon")
+    first, horizon = (
+        check_count(min_observations, "min_observations"),
+        check_count(horizon, "horizon"),
+    )
     if first + horizon > length:
-        raise ValueError(f"`min_observations` + `horizon` is {first + horizon}, but the series has {length} times.")
+        raise ValueError(
+            f"`min_observations` + `horizon` is {first + horizon}, but the series has {length} times."
+        )
 
     tuning, densities = fresh_tuning(fit, rng, look_ahead=False), [posterior_density(fit, rng)]
-    positions, log_joint, refits = np.empty((0, fit.positions.shape[1])), np.empty((0, length - first + 1)), []
+    positions, log_joint, refits = (
+        np.empty((0, fit.positions.shape[1])),
+        np.empty((0, length - first + 1)),
+        [],
+    )
     while True:
         batch = np.array([densities[-1].draw(rng)[0] for _ in range(check_count(draws, "draws"))])
         runs = with_progress(batch, f"Leave-future-out, batch {len(densities)}", progressbar)
-        log_joint = np.vstack([log_joint, [_prefixes(fit, p, tuning, length, rng)[first - 1 :] for p in runs]])
+        log_joint = np.vstack(
+            [log_joint, [_prefixes(fit, p, tuning, length, rng)[first - 1 :] for p in runs]]
+        )
         positions = np.vstack([positions, batch])
         log_weights = log_joint - _pooled_log_density(densities, positions)[:, None]
-        sizes, ks = effective_size(log_weights), np.array([pareto_k(column) for column in log_weights.T])
+        sizes, ks = (
+            effective_size(log_weights),
+            np.array([pareto_k(column) for column in log_weights.T]),
+        )
         failing = np.flatnonzero(~((sizes >= ENOUGH * draws) & (ks <= GOOD_K)))
         if not len(failing) or len(refits) == MAX_REFITS:
             break
@@ -101,7 +115,9 @@ def lfo(
     )
 
 
-def _prefixes(fit: Fit, position: np.ndarray, tuning: Tuning, length: int, rng: np.random.Generator) -> np.ndarray:
+def _prefixes(
+    fit: Fit, position: np.ndarray, tuning: Tuning, length: int, rng: np.random.Generator
+) -> np.ndarray:
     """log p₀ + log Ẑ for the data up to each time. Data that belong to no time count throughout."""
     likelihood = fit.likelihood
     log_prior, _, theta = fit.parameters.constrain(position)
@@ -121,6 +137,8 @@ def _pooled_log_density(densities: list[Proposal], positions: np.ndarray) -> np.
 
 def _refit(positions: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> Proposal:
     """A density for weighted draws. Weights that rest on too few of them are tempered first."""
-    while (size := float(effective_size(log_weights))) < min(10 + 5 * positions.shape[1], np.isfinite(log_weights).sum() / 2):
+    while (size := float(effective_size(log_weights))) < min(
+        10 + 5 * positions.shape[1], np.isfinite(log_weights).sum() / 2
+    ):
         log_weights = 0.8 * log_weights
     return density_of(rng.choice(positions, int(4 * size), p=softmax(log_weights)), size)

@@ -18,14 +18,21 @@ MAX_PANELS = 24
 NO_DATA = xr.DataArray(np.nan)
 
 
-def _figure(titles: Sequence[str], backend: str | None, **kwargs: Any) -> tuple[PlotCollection, list[Any]]:
+def _figure(
+    titles: Sequence[str], backend: str | None, **kwargs: Any
+) -> tuple[PlotCollection, list[Any]]:
     columns = 1 + (len(titles) > 4)
-    size = {"figsize": (4 + 5 * columns, 0.4 + 2.2 * -(-len(titles) // columns)), "figsize_units": "inches"}
+    size = {
+        "figsize": (4 + 5 * columns, 0.4 + 2.2 * -(-len(titles) // columns)),
+        "figsize_units": "inches",
+    }
     if backend in (None, "matplotlib"):
         size["layout"] = "constrained"
     kwargs["figure_kwargs"] = size | kwargs.get("figure_kwargs", {})
     panels = xr.Dataset(dict.fromkeys(titles, 0))
-    plots = PlotCollection.wrap(panels, cols=["__variable__"], backend=backend, **{"col_wrap": columns} | kwargs)
+    plots = PlotCollection.wrap(
+        panels, cols=["__variable__"], backend=backend, **{"col_wrap": columns} | kwargs
+    )
     targets = [plots.get_target(title, {}) for title in titles]
     for title, target in zip(titles, targets, strict=True):
         visuals.labelled_title(NO_DATA, target, text=title)
@@ -37,7 +44,10 @@ def _series(values: xr.DataArray, time: str) -> Iterator[tuple[str, xr.DataArray
     others = [dim for dim in values.dims if dim not in ("chain", "draw", time)]
     for index in np.ndindex(*(values.sizes[dim] for dim in others)):
         labels = ", ".join(str(values[dim].values[i]) for dim, i in zip(others, index, strict=True))
-        yield f"{values.name}{f'[{labels}]' * bool(others)}", values.isel(dict(zip(others, index, strict=True)))
+        yield (
+            f"{values.name}{f'[{labels}]' * bool(others)}",
+            values.isel(dict(zip(others, index, strict=True))),
+        )
 
 
 def _axis(values: xr.DataArray, time: str) -> np.ndarray:
@@ -49,14 +59,18 @@ def _bands(target: Any, draws: xr.DataArray, time: str, probs: Sequence[float], 
     x, samples = _axis(draws, time), ("chain", "draw")
     for prob in probs:
         low, high = draws.quantile([(1 - prob) / 2, (1 + prob) / 2], samples).values
-        visuals.fill_between_y(NO_DATA, target, x=x, y_bottom=low, y_top=high, color=color, alpha=0.22)
+        visuals.fill_between_y(
+            NO_DATA, target, x=x, y_bottom=low, y_top=high, color=color, alpha=0.22
+        )
     visuals.line_xy(NO_DATA, target, x=x, y=draws.median(samples).values, color=color, width=1.2)
 
 
 def _tracks(state: xr.DataArray, data: xr.DataArray) -> bool:
     """Whether data are the state plus noise, near enough to share its panel."""
     centre = state.mean(("chain", "draw"))
-    return centre.shape == data.shape and float(((data.values - centre) ** 2).mean()) < 0.8 * float(data.var())
+    return centre.shape == data.shape and float(((data.values - centre) ** 2).mean()) < 0.8 * float(
+        data.var()
+    )
 
 
 def plot_states(
@@ -73,21 +87,42 @@ def plot_states(
     fit = Fit(idata, model, latent, None)
     processes = [f for f in fit.likelihood.filters if not f.is_iid]
     time_dims = {f.axes[1][0] for f in processes}
-    names = [rv.name for f in processes for rv in f.system.cells] if var_names is None else variable_names(var_names)
+    names = (
+        [rv.name for f in processes for rv in f.system.cells]
+        if var_names is None
+        else variable_names(var_names)
+    )
     posterior, source = idata["posterior"].to_dataset(), idata if forecast is None else forecast
-    if not names or any(name not in posterior or not time_dims & set(posterior[name].dims) for name in names):
-        raise ValueError(f"There is no path to plot: each of {names} must be in the posterior, with a dim of time.")
-    predictions = source["predictions"].to_dataset() if "predictions" in source.children else xr.Dataset()
+    if not names or any(
+        name not in posterior or not time_dims & set(posterior[name].dims) for name in names
+    ):
+        raise ValueError(
+            f"There is no path to plot: each of {names} must be in the posterior, with a dim of time."
+        )
+    predictions = (
+        source["predictions"].to_dataset() if "predictions" in source.children else xr.Dataset()
+    )
 
-    def panels(variables: Sequence[xr.DataArray], future: bool = False) -> dict[str, tuple[xr.DataArray, str]]:
+    def panels(
+        variables: Sequence[xr.DataArray], future: bool = False
+    ) -> dict[str, tuple[xr.DataArray, str]]:
         found = {}
         for values in variables:
             for time in time_dims.intersection(values.dims):
-                chosen = {d: v for d, v in (coords or {}).items() if d in values.dims and not (future and d == time)}
-                found |= {title: (series, time) for title, series in _series(values.sel(chosen), time)}
+                chosen = {
+                    d: v
+                    for d, v in (coords or {}).items()
+                    if d in values.dims and not (future and d == time)
+                }
+                found |= {
+                    title: (series, time) for title, series in _series(values.sel(chosen), time)
+                }
         return found
 
-    states, ahead = panels([posterior[name] for name in names]), panels(list(predictions.values()), True)
+    states, ahead = (
+        panels([posterior[name] for name in names]),
+        panels(list(predictions.values()), True),
+    )
     data = panels(list(_observed(fit, posterior, processes)))
     hosts = {
         title: next((own for own, (state, _) in states.items() if _tracks(state, series)), title)
@@ -95,7 +130,9 @@ def plot_states(
     }
     titles = list(dict.fromkeys([*states, *hosts.values()]))
     if len(titles) > MAX_PANELS:
-        raise ValueError(f"That would be {len(titles)} panels, and the limit is {MAX_PANELS}. Choose some by `coords` or `var_names`.")
+        raise ValueError(
+            f"That would be {len(titles)} panels, and the limit is {MAX_PANELS}. Choose some by `coords` or `var_names`."
+        )
     shown = [" and ".join([t, *(d for d, host in hosts.items() if host == t != d)]) for t in titles]
     plots, targets = _figure(shown, backend, **kwargs)
     for title, target in zip(titles, targets, strict=True):
@@ -103,7 +140,9 @@ def plot_states(
             _bands(target, *states[title], ci_probs, PAST)
         guests = [name for name, host in hosts.items() if host == title]
         for series, time in map(data.__getitem__, guests):
-            visuals.scatter_xy(NO_DATA, target, x=_axis(series, time), y=series.values, color=DATA, size=6)
+            visuals.scatter_xy(
+                NO_DATA, target, x=_axis(series, time), y=series.values, color=DATA, size=6
+            )
         for name in dict.fromkeys([title, *guests]):
             if name in ahead:
                 _bands(target, *ahead[name], ci_probs, FUTURE)
@@ -119,11 +158,17 @@ def _observed(fit: Fit, posterior: xr.Dataset, processes: Sequence[Any]) -> Iter
             if data is None:
                 continue
             dims = fit.model.named_vars_to_dims.get(name, ())
-            if time in dims and name in posterior:  # PyMC has put the data among the imputed values.
+            if (
+                time in dims and name in posterior
+            ):  # PyMC has put the data among the imputed values.
                 values = posterior[name].astype(float)
-                yield values.isel(chain=0, draw=0, drop=True).where(values.std(("chain", "draw")) < 1e-9 * abs(values).max())
+                yield values.isel(chain=0, draw=0, drop=True).where(
+                    values.std(("chain", "draw")) < 1e-9 * abs(values).max()
+                )
             elif time in dims:
-                yield xr.DataArray(data, {d: posterior[d] for d in dims if d in posterior.dims}, dims, name)
+                yield xr.DataArray(
+                    data, {d: posterior[d] for d in dims if d in posterior.dims}, dims, name
+                )
             elif data.size == np.size(rows.term.present):
                 labels = posterior[time].values[rows.time]
                 yield xr.DataArray(data.ravel()[rows.flat], {time: labels}, time, name)
@@ -142,14 +187,40 @@ def plot_estimator(
     fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
     health, log_z = filter_health(fit, rng), fit.stats["log_z_hat"]
     titles = ["log Ẑ by draw, for each chain", "Standard deviation of log Ẑ, against log Ẑ"]
-    titles += [f"ESS of a bootstrap filter of {name} over time, as a share of its particles" for name in health]
+    titles += [
+        f"ESS of a bootstrap filter of {name} over time, as a share of its particles"
+        for name in health
+    ]
     plots, (trace, noise, *others) = _figure(titles, backend, **kwargs)
     for number, chain in enumerate(log_z.values):
-        visuals.line_xy(NO_DATA, trace, x=log_z["draw"].values, y=chain, color=CHAINS[number % len(CHAINS)], alpha=0.7, width=0.8)
+        visuals.line_xy(
+            NO_DATA,
+            trace,
+            x=log_z["draw"].values,
+            y=chain,
+            color=CHAINS[number % len(CHAINS)],
+            alpha=0.7,
+            width=0.8,
+        )
     draws, variances = noise_at_draws(fit, rng, progressbar)
     levels = log_z.values.ravel()[draws]
     visuals.scatter_xy(NO_DATA, noise, x=levels, y=np.sqrt(variances), color=PAST)
-    visuals.line_xy(NO_DATA, noise, x=np.array([levels.min(), levels.max()]), y=np.ones(2), color=DATA, linestyle="--", width=0.8)
+    visuals.line_xy(
+        NO_DATA,
+        noise,
+        x=np.array([levels.min(), levels.max()]),
+        y=np.ones(2),
+        color=DATA,
+        linestyle="--",
+        width=0.8,
+    )
     for target, own in zip(others, health.values(), strict=True):
-        visuals.line_xy(NO_DATA, target, x=_axis(own["ess"], "time"), y=own["ess"].min("unit").values, color=PAST, width=1)
+        visuals.line_xy(
+            NO_DATA,
+            target,
+            x=_axis(own["ess"], "time"),
+            y=own["ess"].min("unit").values,
+            color=PAST,
+            width=1,
+        )
     return plots

@@ -39,7 +39,9 @@ def resume(
         raise ValueError("`resume` needs a `proposal` if the fit had one, and only then.")
     # The state enters the seed, so the seed of an earlier stretch cannot repeat that stretch.
     state = zlib.crc32(np.ascontiguousarray(fit.stats["u_seed"].values[:, -1]))
-    seed = np.random.SeedSequence([int(get_random_generator(random_seed).integers(2**63)), done, state])
+    seed = np.random.SeedSequence(
+        [int(get_random_generator(random_seed).integers(2**63)), done, state]
+    )
     old = idata["posterior"].to_dataset().isel(draw=slice(done))
     check = kwargs.pop("compute_convergence_checks", True)
     new = pm.sample(
@@ -48,15 +50,28 @@ def resume(
         compute_convergence_checks=False, **kwargs,
     )  # fmt: skip
     if new["posterior"].sizes["chain"] < chains:
-        warnings.warn("Sampling stopped before every chain had new draws, so the fit is unchanged.", stacklevel=2)
+        warnings.warn(
+            "Sampling stopped before every chain had new draws, so the fit is unchanged.",
+            stacklevel=2,
+        )
         return idata
-    groups = {name: group.to_dataset() for name, group in idata.children.items() if "draw" not in group.dims or name.startswith(("warmup", "prior"))}
+    groups = {
+        name: group.to_dataset()
+        for name, group in idata.children.items()
+        if "draw" not in group.dims or name.startswith(("warmup", "prior"))
+    }
     for name, before in (("posterior", old), ("sample_stats", fit.stats)):
         after = new[name].to_dataset()
-        after = after.assign_coords(chain=before["chain"], draw=int(before["draw"][-1]) + 1 + after["draw"])
+        after = after.assign_coords(
+            chain=before["chain"], draw=int(before["draw"][-1]) + 1 + after["draw"]
+        )
         # Backends name the stats' own dims differently, so they join by position.
-        common = {key: (value.dims, before[key].values) for key, value in after.items() if key in before}
-        before = xr.Dataset(common, dict(after.drop_dims("draw").coords) | {"draw": before["draw"]}, before.attrs)
+        common = {
+            key: (value.dims, before[key].values) for key, value in after.items() if key in before
+        }
+        before = xr.Dataset(
+            common, dict(after.drop_dims("draw").coords) | {"draw": before["draw"]}, before.attrs
+        )
         groups[name] = xr.concat([before, after[list(common)]], "draw", join="override")
     return _checked(xr.DataTree.from_dict(groups), fit.model, check)
 
@@ -77,16 +92,28 @@ def sample_on(
     if len(starts) != chains:
         raise ValueError(f"`initvals` has {len(starts)} entries, but there are {chains} chains.")
     seed = get_random_generator(random_seed).bit_generator.seed_seq
-    kwargs |= {"draws": draws, "chains": 1, "cores": 1, "progressbar": False, "compute_convergence_checks": False}
+    kwargs |= {
+        "draws": draws,
+        "chains": 1,
+        "cores": 1,
+        "progressbar": False,
+        "compute_convergence_checks": False,
+    }
     futures = []
     for chain, start in enumerate(starts):
         # `pm.sample` spawns a child for each chain, so this one's first child is that chain's.
-        own = np.random.SeedSequence(**seed.state | {"n_children_spawned": seed.n_children_spawned + chain})
-        job = cloudpickle.dumps(kwargs | {"step": step, "initvals": start, "random_seed": np.random.default_rng(own)})
+        own = np.random.SeedSequence(
+            **seed.state | {"n_children_spawned": seed.n_children_spawned + chain}
+        )
+        job = cloudpickle.dumps(
+            kwargs | {"step": step, "initvals": start, "random_seed": np.random.default_rng(own)}
+        )
         futures.append(client.submit(_sample_chain, job, pure=False))
     fits = client.gather(futures)
     groups = {
-        name: xr.concat([fit[name].assign_coords(chain=[i]) for i, fit in enumerate(fits)], "chain") if "chain" in group.dims else group
+        name: xr.concat([fit[name].assign_coords(chain=[i]) for i, fit in enumerate(fits)], "chain")
+        if "chain" in group.dims
+        else group
         for name, group in fits[0].items()
     }
     return _checked(xr.DataTree.from_dict(groups), step.model, compute_convergence_checks)

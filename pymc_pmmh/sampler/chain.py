@@ -1,5 +1,6 @@
 """One chain: its warm-up, and then a fixed kernel."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -35,9 +36,9 @@ class Chain:
         cls, target: Target, points: Points, position: np.ndarray, options: Options, tune: int,
         rng: np.random.Generator,
     ) -> Self:  # fmt: skip
-        state = first_state(target.likelihood, position, options.particles, rng)
-        warm_up = WarmUp(target, state, options, tune, rng)
-        return cls(target, points, state, warm_up.kernel, warm_up)
+        new_start = partial(first_state, target.likelihood, position, options.particles, rng)
+        warm_up = WarmUp(target, new_start, options, tune, rng)
+        return cls(target, points, warm_up.state, warm_up.kernel, warm_up)
 
     def _moves(self, tuning: bool, rng: np.random.Generator) -> list[Outcome]:
         outcomes: list[Outcome] = []

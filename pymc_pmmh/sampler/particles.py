@@ -44,7 +44,7 @@ def sample_log_z(
 
 def variance(log_z: np.ndarray) -> np.ndarray:
     """Over the first axis. An estimate of zero counts as one that is far below the others."""
-    finite = np.isfinite(log_z)
+    finite = log_z > -1e100  # Or the square would overflow.
     lowest = np.where(finite, log_z, np.inf).min(axis=0)
     spread = np.where(finite, log_z, np.where(finite.any(axis=0), lowest - 4, 0)).var(
         axis=0, ddof=1

@@ -24,7 +24,12 @@ class Search:
         self.axes = 0.3 * np.eye(self.size)
         self.noise = 0.0
         """Of the difference between two estimates."""
-        self.settled = False
+        self.settled = self.saw_zero = False
+        self.daring = 0.5
+        """The log prior that one line search may give up. It grows with each round.
+
+        Early on, one parameter would go to any length to make up for the others.
+        """
 
     @property
     def radius(self) -> float:
@@ -42,28 +47,31 @@ class Search:
     def _estimate_again(self, state: State) -> State:
         first, _ = self._try(state, np.zeros(self.size))
         second, change = self._try(first, np.zeros(self.size))
-        if change > -np.inf:
-            self.noise += 0.5 * (abs(change) - self.noise)
+        self.saw_zero = first is state or second is first
+        self.noise += 0.5 * ((max(10, self.noise) if self.saw_zero else abs(change)) - self.noise)
         return second
 
     def _follow(self, state: State, step: np.ndarray) -> State:
         """Go on in a direction, with doubling steps, while that clearly gains."""
+        floor = state.log_prior - self.daring
         for _ in range(40):
             new, gain = self._try(state, step)
-            if not gain > 1 + self.noise:
+            if not gain > 1 + self.noise or new.log_prior < floor:
                 break
             state, step = new, 2 * step
         return state
 
     def along_axes(self, state: State, stay: bool = False) -> Generator[State, None, State]:
         """Step both ways along each axis, and rescale it by the curvature that shows."""
-        self.settled = True
+        self.settled, self.daring = True, 2 * self.daring
         for j in self.rng.permutation(self.size):
             state = self._estimate_again(state)
             step = self.axes[:, j] * self.radius * self.rng.choice([-1, 1])
             (ahead, gain), (behind, other_gain) = self._try(state, step), self._try(state, -step)
             drop = -(gain + other_gain) / 2
-            if drop == np.inf:  # One side is a wall.
+            if drop == np.inf and self.saw_zero:  # Estimates here are zero by chance.
+                factor = 1.0
+            elif drop == np.inf:  # One side is a wall.
                 factor = 0.7 if max(gain, other_gain) > -(self.radius**2) else 0.2
             else:
                 factor = min(max(self.radius**2 / 2 / max(drop, 1e-9), 1e-4) ** 0.4, 4.0)
@@ -110,6 +118,6 @@ class Search:
         for shrink in (1, 0.3, 0.1):
             # A small gain is left alone: it would lead to the mode, or down a funnel, not to the bulk.
             new, gain = self._try(state, shrink * newton)
-            if gain > 2 + size + 2 * self.noise:
+            if gain > 0.5 + size / 2 + self.noise and new.log_prior > state.log_prior - self.daring:
                 return self._follow(new, shrink * newton)
         return state

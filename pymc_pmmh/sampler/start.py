@@ -7,6 +7,8 @@ from pymc_pmmh.graph.parameters import Parameters
 from pymc_pmmh.sampler.moves import State
 
 ATTEMPTS = 200
+CANDIDATES = 6
+"""The start is the best of this many, which keeps chains apart but out of hopeless places."""
 FIRST_PARTICLES, MOST_PARTICLES = 128, 8192
 SEARCH_BUDGET = 2 * 10**9
 """Particle steps that the search for a start may take."""
@@ -31,6 +33,7 @@ def first_state(
     if not is_default.any() and fallback.lp > -np.inf:
         return fallback
     steps, spent = sum(len(f.system.plan.moves) for f in likelihood.filters), 0
+    found = []
     for attempt in range(ATTEMPTS):
         if attempt % 10 == 9 and particles is None:
             count = min(2 * count, MOST_PARTICLES)
@@ -40,11 +43,15 @@ def first_state(
         )
         state = _state(likelihood, position, likelihood.plain(count), rng)
         if state is not None and state.lp > -np.inf:
-            return state
+            found.append(state)
+        if len(found) == CANDIDATES or (found and attempt >= 20):
+            return max(found, key=lambda state: state.lp)
         if attempt >= 20 and fallback.lp > -np.inf:
             return fallback
         if (spent := spent + steps * count) > SEARCH_BUDGET:
             break
+    if found:
+        return found[0]
     last = _state(likelihood, given, likelihood.plain(count), rng) or fallback
     if last.lp > -np.inf:
         return last

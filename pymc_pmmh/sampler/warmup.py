@@ -1,7 +1,7 @@
 """Warm-up: search for the posterior, then learn proposals, guides and particle counts from it."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -20,6 +20,7 @@ MAX_MOVES = 100
 """The cap on `moves_per_draw="auto"`."""
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
+SEARCHES = 3
 WINDOWS = (0.07, 0.1, 0.16, 0.3)
 WIDENING = (1.6, 1.6, 1.4, 1.1)
 POINTS = 10
@@ -40,15 +41,15 @@ class WarmUp:
     """One chain's warm-up. `advance` does the share of one tuning draw."""
 
     def __init__(
-        self, target: Target, state: State, options: Options, tune: int, rng: np.random.Generator
+        self,
+        target: Target,
+        new_start: Callable[[], State],
+        options: Options,
+        tune: int,
+        rng: np.random.Generator,
     ) -> None:
-        self.target, self.state, self.options, self.tune, self.rng = (
-            target,
-            state,
-            options,
-            tune,
-            rng,
-        )
+        self.target, self.options, self.tune, self.rng = target, options, tune, rng
+        self.new_start, self.state = new_start, new_start()
         blocks = target.blocks
         size = max(len(block.coordinates) for block in blocks)
         self.sweeps_per_draw = 2 + size**2 // 12
@@ -79,34 +80,27 @@ class WarmUp:
         tuning = self.tuner.tune(thetas, estimate.tuning, most, guides)
         self.kernel = self.kernel._replace(holds_seeds=self.tuner.holds_seeds)
         retuned = self.state._replace(estimate=estimate._replace(tuning=tuning))
-        for _ in range(20):  # Where the new settings give only zeros, the old ones stay.
+        for _ in range(20):  # Where the new settings give only far lower estimates, the old stay.
             state = self.target.visit(
                 retuned, retuned.position, SHARED, False, self.rng, estimate.theta
             )
-            if state is not None and state.lp > -np.inf:
+            if state is not None and state.lp > self.state.lp - 50:
                 self.state = (
                     self.target.refresh(state, self.rng) if self.kernel.holds_seeds else state
                 )
                 return
 
+    def _new_searches(self) -> list[Search]:
+        return [Search(b, partial(self._visit, b), self.rng) for b in self.target.blocks]
+
     def _run(self) -> Iterator[None]:
-        searches = [
-            Search(block, partial(self._visit, block), self.rng) for block in self.target.blocks
-        ]
-        searching = self.target.user_proposal is None
-        self._retune(
-            [self.state.estimate.theta],
-            SEARCH_PARTICLES if self.tune else 4 * SEARCH_PARTICLES,
-            self.tune > 0,
-        )
-        if searching and self.tune:
-            self.tuner.strictness = 0.4
-            for self.state in self._search(searches):
-                yield
-        elif (
-            searching and self.target.likelihood.filters
-        ):  # With no warm-up, learn scales on the spot.
-            for search in searches * 5:
+        own_proposals, searches = self.target.user_proposal is None, self._new_searches()
+        if own_proposals and self.tune:
+            searches = yield from self._arrive()
+        else:
+            self._retune([self.state.estimate.theta], 4 * SEARCH_PARTICLES, guides=self.tune > 0)
+            # With no warm-up the chain stays where it is, and only learns its scales there.
+            for search in searches * 5 * (own_proposals and bool(self.target.likelihood.filters)):
                 list(search.along_axes(self.state, stay=True))
         fits = [
             Mixture.from_axes(self.state.position[s.block.coordinates], s.axes) for s in searches
@@ -122,7 +116,6 @@ class WarmUp:
         """Windows of growing length, and more of them if the chain still mixes slowly."""
         planned = self.tune * self.sweeps_per_draw
         lengths = [math.ceil(share * planned) for share in (WINDOWS if planned >= 100 else (1.0,))]
-        self.tuner.strictness = 1.0
         history: list[np.ndarray] = []
         while lengths:
             sweeps = lengths.pop(0)
@@ -146,10 +139,29 @@ class WarmUp:
             margin = 0.7 if len(history) <= len(WINDOWS) + 1 else 1.5
             self.kernel = self.kernel._replace(moves=min(math.ceil(margin * needed), MAX_MOVES))
 
+    def _arrive(self) -> Generator[None, None, list[Search]]:
+        """Search, and again from other starts if that ends where the prior finds it surprising.
+
+        A poor start can lead to a local mode in which, say, noise explains all the data.
+        """
+        self.tuner.strictness, found = 0.4, []
+        surprising = self.state.log_prior - 5 - 2 * len(self.state.position)
+        while True:
+            searches = self._new_searches()
+            self._retune([self.state.estimate.theta], SEARCH_PARTICLES)
+            for self.state in self._search(searches):
+                yield
+            found.append((self.state, searches))
+            self.state, searches = max(found, key=lambda pair: pair[0].lp)
+            agree = sum(state.lp > self.state.lp - 5 - len(state.position) for state, _ in found)
+            if self.state.log_prior > surprising or agree > 1 or len(found) == SEARCHES:
+                self.tuner.strictness = 1.0
+                return searches
+            self.state = self.new_start()
+
     def _search(self, searches: list[Search]) -> Iterator[State]:
-        """Rounds of search, until one in which the log posterior has stopped rising."""
-        tuned_at = self.state.lp
-        size, calm = len(self.state.position), 0
+        """Rounds of search, until the log posterior stops rising and its estimate is quiet."""
+        tuned_at, size, calm = self.state.lp, len(self.state.position), 0
         for _ in range(min(60, 2 + self.tune // 4)):
             before = self.state.lp
             if self.kernel.holds_seeds:
@@ -158,16 +170,13 @@ class WarmUp:
                 self.state = yield from search.along_axes(self.state)
                 self.state = yield from search.by_parabola(self.state)
             noise = max(search.noise for search in searches)
-            level = self.state.lp - before < 2 + math.sqrt(size) + 2 * noise
+            level = abs(self.state.lp - before) < 2 + math.sqrt(size) + 2 * min(noise, 10)
             calm = calm + 1 if level else 0
-            if abs(self.state.lp - tuned_at) > 10 + size and (level or noise > 3):
-                self._retune(
-                    [self.state.estimate.theta], 4 * SEARCH_PARTICLES if level else SEARCH_PARTICLES
-                )
+            if noise > 3 or (level and abs(self.state.lp - tuned_at) > 10 + size):
+                self._retune([self.state.estimate.theta], SEARCH_PARTICLES * (4 if level else 1))
                 tuned_at = self.state.lp
-            elif calm >= 5 or (
-                calm >= 2 and np.mean([search.settled for search in searches]) > 0.7
-            ):
+            settled = noise < 3 and np.mean([search.settled for search in searches]) > 0.7
+            if calm >= (2 if settled else 6):
                 return
 
     def _spread(self, positions: np.ndarray) -> list[np.ndarray]:
