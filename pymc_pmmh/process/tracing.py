@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Number
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
@@ -27,7 +27,7 @@ type Keys = tuple[str, ...] | None
 class States(SimpleNamespace):
     """Named states, read as `x.S` or `x["S"]`."""
 
-    __hash__: Any = object.__hash__  # To be a key of `guide`.
+    __hash__: ClassVar[Any] = object.__hash__  # To be a key of `guide`.
 
     def __getitem__(self, key: str) -> TensorVariable:
         return getattr(self, key)
