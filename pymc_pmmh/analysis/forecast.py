@@ -13,8 +13,9 @@ from pytensor.graph.basic import Variable
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
 from pymc_pmmh.analysis.future import future_rows, longer_data, next_labels, unmasked
-from pymc_pmmh.estimators.filter import UNTWISTED, Filter, Run
+from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.likelihood import check_count
+from pymc_pmmh.estimators.run import UNTWISTED, Run
 from pymc_pmmh.graph.system import System
 from pymc_pmmh.process.schedule import as_times, check_times
 from pymc_pmmh.process.tracing import copied, in_order, rebuild

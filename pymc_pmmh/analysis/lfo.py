@@ -16,7 +16,12 @@ from scipy.special import logsumexp, softmax
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
 from pymc_pmmh.analysis.importance import (
-    GOOD_K, density_of, effective_size, fresh_tuning, pareto_k, posterior_density,
+    GOOD_K,
+    density_of,
+    effective_size,
+    fresh_tuning,
+    pareto_k,
+    posterior_density,
 )  # fmt: skip
 from pymc_pmmh.estimators.likelihood import Tuning, check_count
 from pymc_pmmh.sampler.proposals import Proposal

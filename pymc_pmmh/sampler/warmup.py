@@ -126,8 +126,7 @@ class WarmUp:
                 sweeps, history[1:][-2:], WIDENING[min(len(history), len(WIDENING) - 1)]
             )
             history.append(positions)
-            moved = np.diff(positions, axis=0).any(axis=1).sum() + 1
-            needed = min(sweeps / min([moved, *effective_sizes(positions)]), MAX_MOVES)
+            needed = min(sweeps / min([self._accepted + 1, *effective_sizes(positions)]), MAX_MOVES)
             spreading = any(map(has_spread, before, self.kernel.proposals))
             worthwhile = self.tune * (MAX_MOVES / 6 if spreading else 0) + self.tune * needed / 4
             if not lengths and planned >= 100 and sum(map(len, history)) < worthwhile:
@@ -213,6 +212,7 @@ class WarmUp:
                     self.state = again if again is not None and again.lp > -np.inf else self.state
             positions[sweep] = self.state.position
             yield
+        self._accepted = min(learner.accepted for learner in learners)
         draws = np.vstack([*earlier, positions])
         proposals = [learner.refit(draws, self.options.random_walk_only) for learner in learners]
         self.kernel = self.kernel._replace(proposals=tuple(proposals))

@@ -32,12 +32,13 @@ class Learner:
             proposal.fit, roots=proposal.fit.roots * widening ** min(3 / (self.fit.size or 1), 1)
         )
         self.proposal = replace(proposal, fit=wide, share=min(proposal.share, MOST_SHARE))
-        self.rejections = 0
+        self.accepted = self.rejections = 0
         # For the walk and for independent draws: moves made, and expected squared distance gone.
         self.tried, self.gone = [0, 0], [0.0, 0.0]
 
     def see(self, before: State, outcome: Outcome) -> None:
         self.tried[outcome.independent] += 1
+        self.accepted += outcome.accepted
         self.rejections = 0 if outcome.accepted else self.rejections + 1
         if outcome.proposed is not None and outcome.probability:
             old, new = (

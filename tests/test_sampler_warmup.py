@@ -1,0 +1,82 @@
+"""Warm-up finds hard posteriors, and the proposals that it fits are valid."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from fits import assert_mean, sample
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from pymc_pmmh import MarkovProcess
+from pymc_pmmh.analysis.importance import density_of
+from pymc_pmmh.sampler.proposals import Proposal
+
+
+def with_noise(log_likelihood):
+    return lambda point, rng: log_likelihood(point) + 0.7 * rng.normal() - 0.7**2 / 2
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_correlated_parameters_of_very_different_scales(size):
+    rng, scales = np.random.default_rng(0), np.logspace(-3, 3, size)
+    root = scales[:, None] * np.linalg.qr(rng.normal(size=(size, size)))[0] * np.logspace(-2, 0, size)
+    centre, whitener = 20 * scales * rng.normal(size=size), np.linalg.inv(root)
+    with pm.Model() as model:
+        pm.Normal("a", 0, 1e7, shape=size)
+    estimator = with_noise(lambda point: -((whitener @ (point["a"] - centre)) ** 2).sum() / 2)
+    white = (sample(model, 500, tune=500, estimator=estimator).posterior.a.values - centre) @ whitener.T
+    assert_mean(white, 0, 0.08)
+    assert_mean(white**2, 1, 0.15)
+
+
+def test_a_curved_ridge():
+    with pm.Model() as model:
+        pm.Normal("a"), pm.Normal("b", 0, 100)
+    estimator = with_noise(lambda point: -(((point["b"] - point["a"] ** 2) / 0.2) ** 2) / 2)
+    posterior = sample(model, 1000, tune=500, estimator=estimator).posterior
+    assert_mean(posterior.a, 0, 0.06)
+    assert_mean(posterior.a**2, 1, 0.12)
+
+
+def test_a_guide_that_sees_one_of_two_modes_is_dropped_or_harmless():
+    """The data show only x², so by symmetry each state is as often positive as negative."""
+    with pm.Model() as model:
+        sigma = pm.HalfNormal("sigma", 2)
+        x = MarkovProcess("x", pm.Normal.dist(0, 3), lambda x: pm.Normal.dist(0.7 * x, sigma), shape=10)
+        pm.Normal("y", x**2 / 4, 0.5, observed=[2, 3, 0.1, 1, 4, 2, 0.3, 0, 2, 3])
+    idata = sample(model, 1000, tune=500)
+    assert_mean(idata.posterior.x > 0, 0.5, 0.04)
+    assert az.ess(idata, var_names="sigma").sigma > 400
+
+
+def banana(seed, size, count=1500):
+    draws = np.random.default_rng(seed).gamma(3, size=(count, size))
+    draws[:, -1] += (size > 1) * draws[:, 0] ** 2
+    return draws
+
+
+@settings(derandomize=True, deadline=None, max_examples=12)
+@given(seed=st.integers(0, 99), size=st.integers(1, 12))
+def test_a_packed_proposal_proposes_the_same(seed, size):
+    proposal = density_of(draws := banana(seed, size), 1500)
+    packed = proposal.pack()
+    assert len(packed) == Proposal.packed_size(size)
+    first, second = (p.propose(draws[0], np.random.default_rng(0)) for p in (proposal, Proposal.unpack(packed, size)))
+    np.testing.assert_equal(first, second)
+
+
+@pytest.mark.parametrize("share", [0.0, 1.0], ids=["walk", "independent"])
+def test_each_kind_of_proposal_leaves_its_target_unchanged(share):
+    """From exact draws, one move must again give exact draws, under a fit to something else."""
+    fitted, rng = density_of(banana(0, 2), 1500), np.random.default_rng(1)
+    assert fitted.bend is not None
+    assert len(fitted.fit.weights) > 1
+    proposal, before = Proposal(fitted.fit, fitted.bend, share=share), rng.normal([3, 12], [1, 5], (40_000, 2))
+    moved, log_ratio, _ = map(np.array, zip(*(proposal.propose(x, rng) for x in before), strict=True))
+    log_ratio += (stats.norm([3, 12], [1, 5]).logpdf(moved) - stats.norm([3, 12], [1, 5]).logpdf(before)).sum(axis=1)
+    accept = np.exp(np.minimum(log_ratio, 0))[:, None]
+    for power in (1, 2):
+        change = accept * (moved**power - before**power)
+        assert (abs(change.mean(axis=0)) < 4 * change.std(axis=0) / 200).all()
