@@ -67,7 +67,9 @@ class Autoregression:
         seen, cell = np.flatnonzero(~np.isnan(y)), self.grid[1] - self.grid[0]
         noise = self.noise**2 * np.eye(len(seen))
         likelihood = [
-            stats.multivariate_normal.logpdf(y[seen], cov=self.covariance(s, len(y))[np.ix_(seen, seen)] + noise)
+            stats.multivariate_normal.logpdf(
+                y[seen], cov=self.covariance(s, len(y))[np.ix_(seen, seen)] + noise
+            )
             for s in self.grid
         ]
         return likelihood + stats.lognorm.logpdf(self.grid, 0.4, scale=np.exp(-0.3)) + np.log(cell)
@@ -80,7 +82,9 @@ class Autoregression:
         seen, first, second = np.flatnonzero(~np.isnan(self.y)), 0, 0
         for sigma, weight in zip(self.grid, self.posterior(), strict=True):
             cov = self.covariance(sigma, self.length + ahead)
-            gain = cov[:, seen] @ np.linalg.inv(cov[np.ix_(seen, seen)] + self.noise**2 * np.eye(len(seen)))
+            gain = cov[:, seen] @ np.linalg.inv(
+                cov[np.ix_(seen, seen)] + self.noise**2 * np.eye(len(seen))
+            )
             mean = gain @ self.y[seen]
             first = first + weight * mean
             second = second + weight * (mean**2 + np.diag(cov - gain @ cov[seen]))
@@ -111,7 +115,12 @@ class Schools:
 
     def left_out_scores(self):
         others = (self.mu(np.delete(self.y, i)) for i in range(len(self.y)))
-        return np.array([stats.norm.logpdf(y, mu.mean(), np.sqrt(mu.var() + self.spread)) for y, mu in zip(self.y, others, strict=True)])
+        return np.array(
+            [
+                stats.norm.logpdf(y, mu.mean(), np.sqrt(mu.var() + self.spread))
+                for y, mu in zip(self.y, others, strict=True)
+            ]
+        )
 
 
 def ricker(length=30):

@@ -13,7 +13,9 @@ from pymc_pmmh import MarkovProcess, compare_evidence, compute_group_log_likelih
 QUIET = {"random_seed": 0, "progressbar": False}
 
 
-@pytest.fixture(scope="module", params=[(1.0, "auto"), (1.0, None), (0.15, "auto"), (0.15, None)], ids=str)
+@pytest.fixture(
+    scope="module", params=[(1.0, "auto"), (1.0, None), (0.15, "auto"), (0.15, None)], ids=str
+)
 def fit(request):
     noise, guide = request.param
     truth = Autoregression(24, noise, gaps=[17])
@@ -33,7 +35,10 @@ def test_evidence(fit):
 def test_lfo(fit, horizon):
     truth, idata, options = fit
     prefixes = np.array([logsumexp(truth.log_joint(length)) for length in range(8, 25)])
-    exact, result = prefixes[horizon:] - prefixes[:-horizon], lfo(idata, 8, horizon, **options, **QUIET)
+    exact, result = (
+        prefixes[horizon:] - prefixes[:-horizon],
+        lfo(idata, 8, horizon, **options, **QUIET),
+    )
     # Each prefix has an ESS of at least 450, and so an error of at most 0.047.
     np.testing.assert_allclose(result.elpd_i, exact, atol=4 * 0.047)
     assert result.elpd == pytest.approx(exact.sum(), abs=4 * 0.047 * horizon * 2**0.5)
@@ -44,12 +49,18 @@ def test_lfo_refits_where_the_posterior_has_moved():
     y = np.r_[np.zeros(10), np.full(30, 3.0)]
     with pm.Model() as model:
         level = pm.Normal("level", 0, 5)
-        pm.Normal("y", MarkovProcess("x", pm.Normal.dist(level), lambda x: pm.Normal.dist(level), shape=40), observed=y)
+        pm.Normal(
+            "y",
+            MarkovProcess("x", pm.Normal.dist(level), lambda x: pm.Normal.dist(level), shape=40),
+            observed=y,
+        )
     result = lfo(idata := sample(model, 300), 5, model=model, **QUIET)
     joint = [stats.multivariate_normal.logpdf(y[:n], cov=25 + 2 * np.eye(n)) for n in (5, 40)]
     assert 0 < result.n_refits < 12
     assert result.elpd == pytest.approx(joint[1] - joint[0], abs=0.27)
-    table = az.compare({"a": result, "b": lfo(idata, 5, model=model, random_seed=1, progressbar=False)})
+    table = az.compare(
+        {"a": result, "b": lfo(idata, 5, model=model, random_seed=1, progressbar=False)}
+    )
     assert abs(table["elpd_diff"]).max() < 1
     az.plot_compare(table)
 
@@ -57,7 +68,10 @@ def test_lfo_refits_where_the_posterior_has_moved():
 def test_the_standard_error_of_the_evidence_is_its_spread():
     model = Autoregression().model()
     idata = sample(model, 300)
-    results = [evidence(idata, draws=200, model=model, guide=None, random_seed=s, progressbar=False) for s in range(40)]
+    results = [
+        evidence(idata, draws=200, model=model, guide=None, random_seed=s, progressbar=False)
+        for s in range(40)
+    ]
     ratio = np.std([r.log_evidence for r in results], ddof=1) / np.mean([r.se for r in results])
     assert abs(np.log(ratio)) < 3.5 / np.sqrt(2 * 39)
 
@@ -72,12 +86,19 @@ def counting(y, highest):
 def test_bayes_factors_with_a_discrete_parameter():
     y = np.array([1.0, 2.2, 0.4])
     results = {highest: counting(y, highest) for highest in (9, 1)}
-    exact = {k: logsumexp(stats.norm.logpdf(y, np.arange(k + 1)[:, None]).sum(axis=1)) - np.log(k + 1) for k in results}
+    exact = {
+        k: logsumexp(stats.norm.logpdf(y, np.arange(k + 1)[:, None]).sum(axis=1)) - np.log(k + 1)
+        for k in results
+    }
     table = compare_evidence(results)
     assert list(table.index) == [1, 9]
     assert table.log_evidence[1] == pytest.approx(exact[1], abs=4 * table.se[1])
-    assert table.log_bayes_factor[9] == pytest.approx(exact[9] - exact[1], abs=4 * table.log_bayes_factor_se[9])
-    assert table.probability[1] == pytest.approx(1 / (1 + np.exp(exact[9] - exact[1])), abs=4 * table.probability_se[1])
+    assert table.log_bayes_factor[9] == pytest.approx(
+        exact[9] - exact[1], abs=4 * table.log_bayes_factor_se[9]
+    )
+    assert table.probability[1] == pytest.approx(
+        1 / (1 + np.exp(exact[9] - exact[1])), abs=4 * table.probability_se[1]
+    )
     with pytest.raises(ValueError, match="different data"):
         compare_evidence(results | {"other": counting(y + 1, 9)})
 
@@ -87,7 +108,9 @@ def test_bayes_factors_with_a_discrete_parameter():
     [
         lambda: pm.Flat("a"),
         lambda: pm.Potential("penalty", -(pm.Normal("a") ** 2)),
-        lambda: pm.Normal("a", shape=2, transform=pm.distributions.transforms.ordered, initval=[0, 1]),
+        lambda: pm.Normal(
+            "a", shape=2, transform=pm.distributions.transforms.ordered, initval=[0, 1]
+        ),
     ],
     ids=["flat", "potential", "ordered"],
 )
@@ -99,14 +122,18 @@ def test_an_unnormalised_prior_is_refused(prior):
         evidence(sample(model, 20, tune=20, **options), model=model, **options)
 
 
-@pytest.mark.parametrize(("noise", "guide"), [(1.0, "auto"), (1.0, None), (0.2, "auto"), (0.2, None)])
+@pytest.mark.parametrize(
+    ("noise", "guide"), [(1.0, "auto"), (1.0, None), (0.2, "auto"), (0.2, None)]
+)
 def test_leave_one_group_out(noise, guide):
     truth = Schools(12, noise)
     options = {"model": truth.model(), "latent": "z", "guide": guide}
     idata = sample(options["model"], 1000, latent="z", guide=guide)
     compute_group_log_likelihood(idata, **options, **QUIET)
     # With an ESS near 1,000 and weights whose sd is under 1.2, a score's error is under 0.04.
-    np.testing.assert_allclose(az.loo(idata, pointwise=True).elpd_i, truth.left_out_scores(), atol=0.15)
+    np.testing.assert_allclose(
+        az.loo(idata, pointwise=True).elpd_i, truth.left_out_scores(), atol=0.15
+    )
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -114,7 +141,9 @@ def test_leave_one_series_out(shared):
     y = np.random.default_rng(0).normal(size=(8, 3)) + 1
     with pm.Model(coords={"site": range(8), "time": range(3)}) as model:
         level = pm.Normal("level", shape=1 if shared else 8)
-        x = MarkovProcess("x", pm.Normal.dist(), lambda x: pm.Normal.dist(x), panel="site", dims=("site", "time"))
+        x = MarkovProcess(
+            "x", pm.Normal.dist(), lambda x: pm.Normal.dist(x), panel="site", dims=("site", "time")
+        )
         pm.Normal("y", x + level[:, None], observed=y, dims=("site", "time"))
     if not shared:
         with pytest.raises(ValueError, match=r"their own \['level'\]"):
@@ -123,7 +152,9 @@ def test_leave_one_series_out(shared):
     own = np.minimum.outer(range(1, 4), range(1, 4)) + np.eye(3)
 
     def log_evidence(rows):
-        return stats.multivariate_normal.logpdf(rows.ravel(), cov=1 + np.kron(np.eye(len(rows)), own))
+        return stats.multivariate_normal.logpdf(
+            rows.ravel(), cov=1 + np.kron(np.eye(len(rows)), own)
+        )
 
     idata = compute_group_log_likelihood(sample(model), model=model, **QUIET)
     exact = [log_evidence(y) - log_evidence(np.delete(y, i, axis=0)) for i in range(8)]

@@ -41,7 +41,9 @@ longer.to_netcdf({str(tmp_path / "longer.nc")!r})
     rejected = stats.accepted.values[:, 1:] == 0
     assert rejected[:, 49].any(), "no chain began its second stretch with a rejection"
     assert (np.diff(stats.log_z_hat)[rejected] == 0).all()
-    assert not np.isin(stats.u_seed[:, 50:].values[~rejected[:, 49:]], first.sample_stats.u_seed).any()
+    assert not np.isin(
+        stats.u_seed[:, 50:].values[~rejected[:, 49:]], first.sample_stats.u_seed
+    ).any()
 
 
 def test_many_short_stretches_with_one_seed_give_the_posterior():
@@ -56,11 +58,15 @@ def test_many_short_stretches_with_one_seed_give_the_posterior():
 
 def test_resuming_held_seeds_from_zarr(tmp_path):
     model, trace = Schools(40).model(), ZarrTrace(zarr.storage.LocalStore(tmp_path))
-    sample(model, 20, tune=30, latent="z", num_particles=2, guide=None, sample_options={"trace": trace})
-    saved = xr.open_datatree(tmp_path, engine="zarr", consolidated=False, drop_variables=["sampler_0__warning"])
+    sample(
+        model, 20, tune=30, latent="z", num_particles=2, guide=None, sample_options={"trace": trace}
+    )
+    saved = xr.open_datatree(tmp_path, engine="zarr", consolidated=False)
     longer = resume(saved, 10, model=model, latent="z", **QUIET)
     for draw in (19, 29):
-        np.testing.assert_array_equal(replay(longer, 1, draw, model=model, latent="z").path, longer.posterior.z[1, draw])
+        np.testing.assert_array_equal(
+            replay(longer, 1, draw, model=model, latent="z").path, longer.posterior.z[1, draw]
+        )
 
 
 def test_a_cluster_draws_the_same_though_a_worker_is_killed(tmp_path):
@@ -70,7 +76,10 @@ def test_a_cluster_draws_the_same_though_a_worker_is_killed(tmp_path):
             os._exit(1)
 
     options = {"draws": 40, "tune": 50, "chains": 3, "random_seed": 4}
-    with Autoregression().model(), LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as cluster:
+    with (
+        Autoregression().model(),
+        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as cluster,
+    ):
         with Client(cluster) as client:
             there = sample_on(client, step=PMMH(), callback=die_once, **options)
         here = pm.sample(step=PMMH(), **options, **QUIET)

@@ -43,12 +43,19 @@ def test_finite_states():
     with pm.Model() as model:
         stay = pm.Beta("stay", 2, 2)
         z = MarkovProcess(
-            "z", pm.Bernoulli.dist(0.5), lambda z: pm.Bernoulli.dist(pt.switch(z, stay, 1 - stay)), shape=5
+            "z",
+            pm.Bernoulli.dist(0.5),
+            lambda z: pm.Bernoulli.dist(pt.switch(z, stay, 1 - stay)),
+            shape=5,
         )
         pm.Normal("y", z, 0.5, observed=y)
     paths = np.array(list(itertools.product([0, 1], repeat=5)))
     stays = (np.diff(paths) == 0).sum(axis=1)[:, None]
-    joint = stats.norm.pdf(y, paths, 0.5).prod(axis=1)[:, None] * grid ** (stays + 1) * (1 - grid) ** (5 - stays)
+    joint = (
+        stats.norm.pdf(y, paths, 0.5).prod(axis=1)[:, None]
+        * grid ** (stays + 1)
+        * (1 - grid) ** (5 - stays)
+    )
     joint /= joint.sum()
     posterior = sample(model, 4000, num_particles=3).posterior
     assert_marginal(posterior.stay, grid, joint.sum(axis=0))
@@ -61,12 +68,24 @@ def immigration_and_death():
     y, counts = np.array([4, 7, 3, 0, 2, 6]), np.arange(60)
     with pm.Model() as model:
         rate = pm.Gamma("rate", 4, 2)
-        x = MarkovProcess("x", pm.Poisson.dist(5), lambda x: pm.Binomial.dist(x, 0.6) + pm.Poisson.dist(rate), shape=6)
+        x = MarkovProcess(
+            "x",
+            pm.Poisson.dist(5),
+            lambda x: pm.Binomial.dist(x, 0.6) + pm.Poisson.dist(rate),
+            shape=6,
+        )
         pm.Poisson("y", x + 0.1, observed=y)
-    survive, emission = stats.binom.pmf(counts, counts[:, None], 0.6), stats.poisson.pmf(y[:, None], counts + 0.1)
+    survive, emission = (
+        stats.binom.pmf(counts, counts[:, None], 0.6),
+        stats.poisson.pmf(y[:, None], counts + 0.1),
+    )
 
     def exact(rate):
-        return forward(stats.poisson.pmf(counts, 5), survive @ stats.poisson.pmf(counts - counts[:, None], rate), emission)
+        return forward(
+            stats.poisson.pmf(counts, 5),
+            survive @ stats.poisson.pmf(counts - counts[:, None], rate),
+            emission,
+        )
 
     return model, exact
 
@@ -82,14 +101,18 @@ def test_tilted_counts_give_the_posterior(immigration_and_death):
     (model, exact), grid = immigration_and_death, np.linspace(0.01, 7, 400)
     idata = sample(model, 2000, num_particles=4)
     assert idata.sample_stats.u_tuning[..., 1].all(), "the guide was not used"
-    weights = special.softmax([exact(rate) for rate in grid] + stats.gamma.logpdf(grid, 4, scale=0.5))
+    weights = special.softmax(
+        [exact(rate) for rate in grid] + stats.gamma.logpdf(grid, 4, scale=0.5)
+    )
     assert_marginal(idata.posterior.rate, grid, weights)
 
 
 @pytest.mark.parametrize("length", [5, 32], ids=["defended", "undefended"])
 def test_a_bad_twist_is_still_unbiased(length):
     with pm.Model() as model:
-        x = MarkovProcess("x", pm.Normal.dist(), lambda x: pm.Normal.dist(0.8 * x, 0.5), shape=length)
+        x = MarkovProcess(
+            "x", pm.Normal.dist(), lambda x: pm.Normal.dist(0.8 * x, 0.5), shape=length
+        )
         pm.Normal("y", x, 1.5, observed=(y := np.sin(np.arange(length))))
     likelihood, theta = Likelihood(model), np.empty(0)
     [good] = likelihood.guided_at(theta, 16)
@@ -107,7 +130,11 @@ def test_a_bad_twist_is_still_unbiased(length):
 
 @pytest.mark.parametrize(
     ("groups", "options"),
-    [(3, {"num_particles": 2, "guide": None}), (60, {"num_particles": 2, "guide": None}), (300, {})],
+    [
+        (3, {"num_particles": 2, "guide": None}),
+        (60, {"num_particles": 2, "guide": None}),
+        (300, {}),
+    ],
     ids=["two particles", "block refresh", "defaults"],
 )
 def test_independent_effects(groups, options):
@@ -139,7 +166,9 @@ def test_transformed_effects():
     with pm.Model() as model:
         z = pm.Gamma("z", 2, pm.Exponential("rate", 1), shape=5)
         pm.Poisson("y", z, observed=y)
-    weights = special.softmax(stats.nbinom.logpmf(y[:, None], 2, grid / (1 + grid)).sum(axis=0) - grid)
+    weights = special.softmax(
+        stats.nbinom.logpmf(y[:, None], 2, grid / (1 + grid)).sum(axis=0) - grid
+    )
     posterior = sample(model, 1500, latent=[z]).posterior
     assert_marginal(posterior.rate, grid, weights)
     assert_mean(posterior.z, (2 + y[:, None]) / (1 + grid) @ weights, 0.2)
@@ -149,7 +178,9 @@ def test_asymmetric_proposal():
     def drifting(point, rng):
         old = point["sigma"]
         new = rng.gamma(6, old / 5)
-        return {"sigma": new}, stats.gamma.logpdf(old, 6, scale=new / 5) - stats.gamma.logpdf(new, 6, scale=old / 5)
+        return {"sigma": new}, stats.gamma.logpdf(old, 6, scale=new / 5) - stats.gamma.logpdf(
+            new, 6, scale=old / 5
+        )
 
     truth = Autoregression(8)
     posterior = sample(truth.model(), 2000, proposal=drifting, moves_per_draw=3).posterior
@@ -176,18 +207,24 @@ def test_change_point_and_simplex():
     with pm.Model() as model:
         change, shares = pm.DiscreteUniform("change", 1, 11), pm.Dirichlet("shares", [1, 2, 3])
         pm.Multinomial("counts", 6, shares, observed=[4, 0, 2])
-        x = MarkovProcess("x", pm.Normal.dist(0, 0.5), lambda x: pm.Normal.dist(0.5 * x, 0.5), shape=12)
+        x = MarkovProcess(
+            "x", pm.Normal.dist(0, 0.5), lambda x: pm.Normal.dist(0.5 * x, 0.5), shape=12
+        )
         pm.Normal("y", x + 1.5 * (np.arange(12) >= change), 1, observed=y)
     shifted = [y - 1.5 * (np.arange(12) >= k) for k in range(1, 12)]
     exact = special.softmax([kalman(own, 0, 0.25, 0.5, 0.25, 1, 1) for own in shifted])
     posterior = sample(model, 2000).posterior
-    assert_mean(posterior.change.values[..., None] <= [3, 5, 6, 8], exact.cumsum()[[2, 4, 5, 7]], 0.02)
+    assert_mean(
+        posterior.change.values[..., None] <= [3, 5, 6, 8], exact.cumsum()[[2, 4, 5, 7]], 0.02
+    )
     assert_mean(posterior.shares, np.array([5, 2, 5]) / 12, 0.01)
 
 
 def test_no_parameters_and_one_time():
     with pm.Model() as model:
-        pm.Normal("y", MarkovProcess("x", pm.Normal.dist(), lambda x: x, shape=1), 1, observed=[2.0])
+        pm.Normal(
+            "y", MarkovProcess("x", pm.Normal.dist(), lambda x: x, shape=1), 1, observed=[2.0]
+        )
     x = sample(model, 2000, num_particles=1, guide=None).posterior.x
     assert_mean(x, 1, 0.05)
     assert_mean((x - 1) ** 2, 0.5, 0.05)
@@ -201,14 +238,20 @@ def test_hierarchical_panel():
         mean, offset = pm.Normal("mean"), pm.Normal("offset")
         drift = pm.Normal("drift", mean, 0.5, dims="town")
         x = MarkovProcess(
-            "x", 0.0, lambda x, unit: pm.Normal.dist(x + drift[unit], 1), panel="town", dims=("town", "time")
+            "x",
+            0.0,
+            lambda x, unit: pm.Normal.dist(x + drift[unit], 1),
+            panel="town",
+            dims=("town", "time"),
         )
         pm.Normal("y", x + offset, 1, observed=y, dims=("town", "time"))
     idata, t = sample(model, 1000), np.arange(length)
     prior = np.eye(2 + towns)
     prior[2:, 2:] = 0.25 * np.eye(towns) + 1
     prior[0, 2:] = prior[2:, 0] = 1
-    design = np.column_stack([np.zeros(y.size), np.ones(y.size), np.kron(np.eye(towns), t[:, None])])
+    design = np.column_stack(
+        [np.zeros(y.size), np.ones(y.size), np.kron(np.eye(towns), t[:, None])]
+    )
     noise = np.kron(np.eye(towns), np.minimum.outer(t, t) + np.eye(length))
     gain = prior @ design.T @ np.linalg.inv(design @ prior @ design.T + noise)
     draws = np.dstack([idata.posterior[name] for name in ("mean", "offset", "drift")])
@@ -223,7 +266,9 @@ def test_agrees_with_nuts():
         sigma = pm.LogNormal("sigma", -0.5, 0.3)
         h = MarkovProcess("h", pm.Normal.dist(), lambda h: pm.Normal.dist(0.9 * h, sigma), shape=8)
         pm.StudentT("y", nu=3, mu=h, observed=[0.3, -1, 0.2, 6, 0.5, 1.5, 2, 1])
-        nuts = pm.sample(2000, chains=2, cores=1, random_seed=1, nuts_sampler="pymc", progressbar=False)
+        nuts = pm.sample(
+            2000, chains=2, cores=1, random_seed=1, nuts_sampler="pymc", progressbar=False
+        )
     ours = sample(model, 2000).posterior
     for name in ("sigma", "h"):
         assert_mean(ours[name].values - nuts.posterior[name].values, 0, 0.05)

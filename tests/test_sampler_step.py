@@ -18,10 +18,18 @@ def warnings_in(caplog, text):
 
 
 def test_a_rejection_keeps_everything():
-    idata = sample(Autoregression(gaps=[3]).model(), 300, num_particles=8, guide=None, moves_per_draw=1)
+    idata = sample(
+        Autoregression(gaps=[3]).model(), 300, num_particles=8, guide=None, moves_per_draw=1
+    )
     stats, rejected = idata.sample_stats, idata.sample_stats.accepted.values[:, 1:] == 0
     assert 0.2 < rejected.mean() < 0.99
-    for values in (*idata.posterior.values(), stats.log_z_hat, stats.u_seed, stats.u_index, stats.u_theta):
+    for values in (
+        *idata.posterior.values(),
+        stats.log_z_hat,
+        stats.u_seed,
+        stats.u_index,
+        stats.u_theta,
+    ):
         assert (values.values[:, 1:] == values.values[:, :-1])[rejected].all()
     assert (np.diff(stats.u_seed) != 0)[~rejected].all()
 
@@ -38,7 +46,9 @@ def test_stats_are_what_they_say():
     stats, sigma = idata.sample_stats.isel(chain=1, draw=7), float(idata.posterior.sigma[1, 7])
     assert stats.u_theta.item() == pytest.approx(sigma, rel=1e-14)
     loglik = compile_likelihood(model, num_particles=30)
-    assert loglik({"sigma": stats.u_theta.item()}, random_seed=stats.u_seed.item()) == stats.log_z_hat
+    assert (
+        loglik({"sigma": stats.u_theta.item()}, random_seed=stats.u_seed.item()) == stats.log_z_hat
+    )
     prior = pm.logp(pm.Normal.dist(-0.3, 0.4), np.log(sigma)).eval()
     assert stats.lp.item() == pytest.approx(prior + stats.log_z_hat.item())
 
@@ -49,7 +59,10 @@ def test_replay_from_a_saved_file(guide, tmp_path):
     idata = az.from_netcdf(tmp_path / "fit.nc")
     assert (idata.sample_stats.u_tuning[..., 1] == (guide is not None)).all()
     for chain, draw in [(0, 0), (1, 29)]:
-        run, stats = replay(idata, chain, draw, model=ricker()), idata.sample_stats.isel(chain=chain, draw=draw)
+        run, stats = (
+            replay(idata, chain, draw, model=ricker()),
+            idata.sample_stats.isel(chain=chain, draw=draw),
+        )
         assert (run.log_z_hat, run["index"]) == (stats.log_z_hat, stats.u_index)
         np.testing.assert_array_equal(run.path, idata.posterior.x[chain, draw])
     idata.sample_stats.u_seed.load()[0, 0] += 1
@@ -60,7 +73,9 @@ def test_replay_from_a_saved_file(guide, tmp_path):
 def test_replay_of_separately_refreshed_groups():
     model = Schools(40).model()
     idata = sample(model, 20, latent="z", num_particles=2, guide=None)
-    np.testing.assert_array_equal(replay(idata, 1, 19, model=model, latent="z").path, idata.posterior.z[1, 19])
+    np.testing.assert_array_equal(
+        replay(idata, 1, 19, model=model, latent="z").path, idata.posterior.z[1, 19]
+    )
 
 
 def test_a_path_too_long_to_keep_is_traced_from_checkpoints(monkeypatch):
@@ -84,7 +99,11 @@ def test_a_closure_works_under_spawn():
     with pm.Model() as model:
         pm.Normal("a")
     centre = 2.0
-    options = {"draws": 20, "tune": 20, "estimator": lambda point, rng: -((point["a"] - centre) ** 2) + rng.normal()}
+    options = {
+        "draws": 20,
+        "tune": 20,
+        "estimator": lambda point, rng: -((point["a"] - centre) ** 2) + rng.normal(),
+    }
     there = sample(model, **options, sample_options={"cores": 2, "mp_ctx": "spawn"})
     xr.testing.assert_equal(sample(model, **options).posterior, there.posterior)
 
@@ -99,7 +118,11 @@ def test_a_black_box_is_called_once_for_each_proposal_in_the_support():
     with pm.Model() as model:
         pm.HalfNormal("a")
     estimator = lambda point, rng: estimated.append(point["a"]) or rng.normal()  # noqa: E731
-    options = {"proposal": proposal, "estimator": estimator, "sample_options": {"initvals": {"a": 0.3}}}
+    options = {
+        "proposal": proposal,
+        "estimator": estimator,
+        "sample_options": {"initvals": {"a": 0.3}},
+    }
     sample(model, 100, chains=1, tune=50, **options)
     assert min(proposed) < 0
     assert estimated[1:] == [a for a in proposed if a > 0]
@@ -108,8 +131,16 @@ def test_a_black_box_is_called_once_for_each_proposal_in_the_support():
 def test_initvals_are_honoured_and_default_starts_differ():
     with pm.Model() as model:
         pm.Normal("a", 0, 10)
-    options = {"draws": 1, "tune": 0, "chains": 3, "latent": [], "proposal": lambda point, rng: (point, 0.0)}
-    given = sample(model, **options, sample_options={"initvals": [{"a": 1.0}, {"a": -7.0}, {"a": 3.0}]})
+    options = {
+        "draws": 1,
+        "tune": 0,
+        "chains": 3,
+        "latent": [],
+        "proposal": lambda point, rng: (point, 0.0),
+    }
+    given = sample(
+        model, **options, sample_options={"initvals": [{"a": 1.0}, {"a": -7.0}, {"a": 3.0}]}
+    )
     np.testing.assert_array_equal(given.posterior.a[:, 0], [1, -7, 3])
     assert len(np.unique(sample(model, **options).posterior.a)) == 3
 
@@ -117,9 +148,18 @@ def test_initvals_are_honoured_and_default_starts_differ():
 def test_new_data_reach_the_same_step():
     with pm.Model(coords={"time": range(3)}) as model:
         data, level = pm.Data("data", np.zeros(3), dims="time"), pm.Normal("level", 0, 100)
-        x = MarkovProcess("x", pm.Normal.dist(level, 1), lambda x: pm.Normal.dist(x, 1), dims="time")
+        x = MarkovProcess(
+            "x", pm.Normal.dist(level, 1), lambda x: pm.Normal.dist(x, 1), dims="time"
+        )
         pm.Normal("y", x, 1, observed=data, dims="time")
-        options = {"step": PMMH(), "draws": 100, "tune": 100, "chains": 1, "random_seed": 1, "progressbar": False}
+        options = {
+            "step": PMMH(),
+            "draws": 100,
+            "tune": 100,
+            "chains": 1,
+            "random_seed": 1,
+            "progressbar": False,
+        }
         first = pm.sample(**options)
         pm.set_data({"data": np.full(5, 30.0)}, coords={"time": range(5)})
         second = pm.sample(**options)
@@ -144,7 +184,11 @@ def test_sampling_state_round_trips():
 def test_it_stands_alone():
     with pm.Model() as model:
         a, b = pm.Normal("a"), pm.Normal("b")
-        pm.Normal("y", MarkovProcess("x", pm.Normal.dist(a), lambda x: pm.Normal.dist(x + b), shape=3), observed=[0, 1, 2])
+        pm.Normal(
+            "y",
+            MarkovProcess("x", pm.Normal.dist(a), lambda x: pm.Normal.dist(x + b), shape=3),
+            observed=[0, 1, 2],
+        )
         with pytest.raises(ValueError, match=r"leaves out \['b'\].*no other step"):
             PMMH([a])
         with pytest.raises(ValueError, match="Another step has changed"):
@@ -154,7 +198,13 @@ def test_it_stands_alone():
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_particles": 0}, {"num_particles": 2.5}, {"num_particles": 10**12}, {"moves_per_draw": "many"}, {"guide": "best"}],
+    [
+        {"num_particles": 0},
+        {"num_particles": 2.5},
+        {"num_particles": 10**12},
+        {"moves_per_draw": "many"},
+        {"guide": "best"},
+    ],
 )
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -164,7 +214,9 @@ def test_bad_options_are_named(options):
 def dying(y):
     with pm.Model() as model:
         survival = pm.Beta("survival", 1, 1)
-        x = MarkovProcess("x", 5, lambda x: pm.Binomial.dist(x, survival), times=np.arange(len(y)) * 10)
+        x = MarkovProcess(
+            "x", 5, lambda x: pm.Binomial.dist(x, survival), times=np.arange(len(y)) * 10
+        )
         pm.Binomial("y", x, 0.9, observed=pm.Data("data", y))
     return model
 
@@ -201,7 +253,15 @@ def test_nan_later_is_a_counted_rejection_with_one_warning(caplog):
 
 
 def test_a_sticky_chain_says_so_once(caplog):
-    sample(Autoregression(200).model(), 300, chains=1, tune=50, num_particles=5, guide=None, moves_per_draw=1)
+    sample(
+        Autoregression(200).model(),
+        300,
+        chains=1,
+        tune=50,
+        num_particles=5,
+        guide=None,
+        moves_per_draw=1,
+    )
     [message] = warnings_in(caplog, "sticks")
     assert int(message.split("num_particles=")[1].split("`")[0]) > 50
 
@@ -211,13 +271,21 @@ def test_an_interrupt_keeps_the_draws_so_far():
         if draw.draw_idx == 69:
             raise KeyboardInterrupt
 
-    idata = sample(Autoregression().model(), 500, chains=1, tune=50, sample_options={"callback": interrupt})
+    idata = sample(
+        Autoregression().model(), 500, chains=1, tune=50, sample_options={"callback": interrupt}
+    )
     assert idata.posterior.sizes["draw"] == 20
 
 
 def test_the_progress_bar_shows_the_stats(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    sample(Autoregression().model(), 10, tune=10, num_particles=37, sample_options={"progressbar": True})
+    sample(
+        Autoregression().model(),
+        10,
+        tune=10,
+        num_particles=37,
+        sample_options={"progressbar": True},
+    )
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("log Ẑ", "Particles", "Accepted", "37"))
 
@@ -225,4 +293,6 @@ def test_the_progress_bar_shows_the_stats(capsys, monkeypatch):
 @pytest.mark.parametrize("tune", [0, 5])
 def test_a_short_warm_up_still_gives_the_posterior(tune):
     truth = Autoregression()
-    assert_mean(sample(truth.model(), 1000, tune=tune).posterior.sigma, truth.grid @ truth.posterior(), 0.03)
+    assert_mean(
+        sample(truth.model(), 1000, tune=tune).posterior.sigma, truth.grid @ truth.posterior(), 0.03
+    )

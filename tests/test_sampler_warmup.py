@@ -21,12 +21,16 @@ def with_noise(log_likelihood):
 @pytest.mark.parametrize("size", [1, 8])
 def test_correlated_parameters_of_very_different_scales(size):
     rng, scales = np.random.default_rng(0), np.logspace(-3, 3, size)
-    root = scales[:, None] * np.linalg.qr(rng.normal(size=(size, size)))[0] * np.logspace(-2, 0, size)
+    root = (
+        scales[:, None] * np.linalg.qr(rng.normal(size=(size, size)))[0] * np.logspace(-2, 0, size)
+    )
     centre, whitener = 20 * scales * rng.normal(size=size), np.linalg.inv(root)
     with pm.Model() as model:
         pm.Normal("a", 0, 1e7, shape=size)
     estimator = with_noise(lambda point: -((whitener @ (point["a"] - centre)) ** 2).sum() / 2)
-    white = (sample(model, 500, tune=500, estimator=estimator).posterior.a.values - centre) @ whitener.T
+    white = (
+        sample(model, 500, tune=500, estimator=estimator).posterior.a.values - centre
+    ) @ whitener.T
     assert_mean(white, 0, 0.08)
     assert_mean(white**2, 1, 0.15)
 
@@ -44,7 +48,9 @@ def test_a_guide_that_sees_one_of_two_modes_is_dropped_or_harmless():
     """The data show only x², so by symmetry each state is as often positive as negative."""
     with pm.Model() as model:
         sigma = pm.HalfNormal("sigma", 2)
-        x = MarkovProcess("x", pm.Normal.dist(0, 3), lambda x: pm.Normal.dist(0.7 * x, sigma), shape=10)
+        x = MarkovProcess(
+            "x", pm.Normal.dist(0, 3), lambda x: pm.Normal.dist(0.7 * x, sigma), shape=10
+        )
         pm.Normal("y", x**2 / 4, 0.5, observed=[2, 3, 0.1, 1, 4, 2, 0.3, 0, 2, 3])
     idata = sample(model, 1000, tune=500)
     assert_mean(idata.posterior.x > 0, 0.5, 0.04)
@@ -63,7 +69,10 @@ def test_a_packed_proposal_proposes_the_same(seed, size):
     proposal = density_of(draws := banana(seed, size), 1500)
     packed = proposal.pack()
     assert len(packed) == Proposal.packed_size(size)
-    first, second = (p.propose(draws[0], np.random.default_rng(0)) for p in (proposal, Proposal.unpack(packed, size)))
+    first, second = (
+        p.propose(draws[0], np.random.default_rng(0))
+        for p in (proposal, Proposal.unpack(packed, size))
+    )
     np.testing.assert_equal(first, second)
 
 
@@ -73,9 +82,16 @@ def test_each_kind_of_proposal_leaves_its_target_unchanged(share):
     fitted, rng = density_of(banana(0, 2), 1500), np.random.default_rng(1)
     assert fitted.bend is not None
     assert len(fitted.fit.weights) > 1
-    proposal, before = Proposal(fitted.fit, fitted.bend, share=share), rng.normal([3, 12], [1, 5], (40_000, 2))
-    moved, log_ratio, _ = map(np.array, zip(*(proposal.propose(x, rng) for x in before), strict=True))
-    log_ratio += (stats.norm([3, 12], [1, 5]).logpdf(moved) - stats.norm([3, 12], [1, 5]).logpdf(before)).sum(axis=1)
+    proposal, before = (
+        Proposal(fitted.fit, fitted.bend, share=share),
+        rng.normal([3, 12], [1, 5], (40_000, 2)),
+    )
+    moved, log_ratio, _ = map(
+        np.array, zip(*(proposal.propose(x, rng) for x in before), strict=True)
+    )
+    log_ratio += (
+        stats.norm([3, 12], [1, 5]).logpdf(moved) - stats.norm([3, 12], [1, 5]).logpdf(before)
+    ).sum(axis=1)
     accept = np.exp(np.minimum(log_ratio, 0))[:, None]
     for power in (1, 2):
         change = accept * (moved**power - before**power)

@@ -28,7 +28,8 @@ def sample_stats(idata: xr.DataTree) -> xr.Dataset:
     complete = int((stats["moves"] > 0).cumprod("draw").sum("draw").min())
     if not complete:
         raise ValueError("This fit has no draws: it was stopped before the end of warm-up.")
-    return stats.isel(draw=slice(complete)).drop_vars("warning", errors="ignore").load()
+    wanted = [name for name in stats.data_vars if not name.startswith("warning")]
+    return stats[wanted].isel(draw=slice(complete)).load()
 
 
 def check_same_data(stats: xr.Dataset, model: pm.Model) -> None:

@@ -25,7 +25,7 @@ def next_labels(labels: Sequence[Any], count: int) -> Any:
     if isinstance(index, pd.PeriodIndex):
         return pd.period_range(index[-1], periods=count + 1)[1:]
     if isinstance(index, pd.DatetimeIndex):
-        step = pd.infer_freq(index) if len(index) > 2 else None
+        step = pd.DatetimeIndex(index, freq="infer").freq
         return step and pd.date_range(index[-1], periods=count + 1, freq=step)[1:]
     if index.dtype.kind not in "iuf":
         return None
@@ -116,7 +116,7 @@ def future_rows(
                 continue
             inputs += rebuild([v], new)
             if hasattr(v.type, "shape"):
-                shapes = trial.shape(rebuild([v], old)[0]), trial.shape(inputs[-1])
+                shapes = trial.shape(rebuild([v], old)[0]), np.shape(trial[inputs[-1]])
                 growth.update((a, b) for a, b in zip(*shapes, strict=True) if a != b)
         # Its size is stale, so this node is only a record for `change_dist_size` to rebuild from.
         return Apply(draw.owner.op, inputs, [v.type() for v in draw.owner.outputs]).outputs[

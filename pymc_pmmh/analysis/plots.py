@@ -23,11 +23,9 @@ def _figure(
 ) -> tuple[PlotCollection, list[Any]]:
     columns = 1 + (len(titles) > 4)
     size = {
-        "figsize": (4 + 5 * columns, 0.4 + 2.2 * -(-len(titles) // columns)),
-        "figsize_units": "inches",
+        "figsize": (400 + 500 * columns, 40 + 220 * -(-len(titles) // columns)),
+        "figsize_units": "dots",
     }
-    if backend in (None, "matplotlib"):
-        size["layout"] = "constrained"
     kwargs["figure_kwargs"] = size | kwargs.get("figure_kwargs", {})
     panels = xr.Dataset(dict.fromkeys(titles, 0))
     plots = PlotCollection.wrap(
@@ -211,7 +209,6 @@ def plot_estimator(
         x=np.array([levels.min(), levels.max()]),
         y=np.ones(2),
         color=DATA,
-        linestyle="--",
         width=0.8,
     )
     for target, own in zip(others, health.values(), strict=True):

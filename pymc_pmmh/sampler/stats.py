@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from pymc.stats.convergence import SamplerWarning
 
 from pymc_pmmh.estimators.guide import learn_reference
 from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, Tuning
@@ -43,7 +44,7 @@ def declare(target: Target) -> dict[str, tuple[Any, list[int]]]:
         "proposal_tuning": (np.float64, [1 + proposals]),
         "has_proposal": (np.bool_, []),
         "data_checksum": (np.int64, []),
-        "warning": (object, []),
+        "warning": (SamplerWarning, []),
     }
 
 
