@@ -74,5 +74,7 @@ def steer_kernel(size: int, noises: int, gaussians: int, defended: bool) -> Kern
     if defended:
         held = apply("minimum", log_ratio, 200)  # Or the exponential could overflow.
         log_ratio = apply("log", defence + apply("exp", held)) + (log_ratio - held)
-    log_weight = load("target", size + noises) - log_ratio
+    # Noise this large has no mass under the model, and could overflow the transition into NaN.
+    possible = apply("lt", dot(noise[:gaussians], noise[:gaussians]), 1e6)
+    log_weight = switch(possible, load("target", size + noises) - log_ratio, -np.inf)
     return write_kernel(dict(enumerate([*noise, log_weight], size)), "The guide")

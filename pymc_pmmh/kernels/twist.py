@@ -102,6 +102,13 @@ def _add_data(values: np.ndarray, p: np.ndarray, P: np.ndarray, H: np.ndarray, s
 
 
 @inline
+def _forget(p: np.ndarray, P: np.ndarray) -> None:
+    for i in range(p.size):
+        p[i] = 0.0
+        fill(P[i], 0.0)
+
+
+@inline
 def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
@@ -131,9 +138,7 @@ def fitter(d: int, k: int) -> Any:
                 here, out = reference[step], coefficients[step]
                 has_data = plan.first_term[step + 1] > plan.first_term[step]
                 if step == last - 1 or (has_data and not look_ahead):
-                    for i in range(d):
-                        p[i] = 0.0
-                        fill(P[i], 0.0)
+                    _forget(p, P)
                 if has_data:
                     for i in range(d):
                         _place(probe[i], data_points[i], here[i], logged[i])
@@ -209,6 +214,15 @@ def fitter(d: int, k: int) -> Any:
                     for c in range(d):
                         out[at_Q + i * d + c] = P[i, c]
                         p[i] -= P[i, c] * m[c]
+                total = 0.0
+                for column in range(at_defence + 2):
+                    total += abs(out[column])
+                if not total < 1e50:  # The fit has broken down, so this step goes unguided.
+                    fill(out, 0.0)
+                    for j in range(k):
+                        out[at_L + j * k + j] = 1.0
+                    out[at_defence], out[at_defence + 1] = defence, log(1.0 - defence)
+                    _forget(p, P)
                 _multiply(P, A, work)
                 _multiply(A.T, work, P)
                 for i in range(d):

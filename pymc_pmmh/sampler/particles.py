@@ -122,7 +122,7 @@ class Tuner:
         fixed += MOVE_OVERHEAD
         # Particles that cost little beside the rest of a move insure against noise not yet seen.
         cheap, allowed = (
-            COUNTS.searchsorted(0.4 * fixed / each, "right"),
+            COUNTS.searchsorted(min(0.4 * fixed / each, 64), "right"),
             COUNTS.searchsorted(most, "right"),
         )
         counts = (
@@ -160,7 +160,10 @@ class Tuner:
                 noises[i] = noise._replace(
                     variances=np.full(estimator.units, 2 * shortfall / estimator.units)
                 )
-        return min(noises, key=lambda noise: self._best(estimator, noise, most))
+        guided_cost, plain_cost = (self._best(estimator, noise, most)[0] for noise in noises)
+        # A guide judged at one point may fail elsewhere, and so keep the chain from going there.
+        margin = np.log(3 if len(thetas) == 1 else 1.2)
+        return noises[0] if guided_cost + margin < plain_cost else noises[1]
 
     def _tune(
         self,

@@ -21,8 +21,10 @@ MAX_MOVES = 100
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
 SEARCHES = 3
-WINDOWS = (0.07, 0.1, 0.16, 0.3)
-WIDENING = (1.6, 1.6, 1.4, 1.1)
+WINDOWS = ((0.07, 1.6), (0.1, 1.6), (0.16, 1.4), (0.3, 1.1))
+"""Each one's share of the planned moves, and how much it widens the proposal."""
+SLOW = 6
+"""Moves for one effective sample, from which a posterior counts as hard."""
 POINTS = 10
 """At which the noise is measured."""
 PATIENCE = 40
@@ -113,30 +115,37 @@ class WarmUp:
             yield from self._learn()
 
     def _learn(self) -> Iterator[None]:
-        """Windows of growing length, and more of them if the chain still mixes slowly."""
+        """Windows of growing length, and more while the fit spreads or the chain mixes slowly."""
         planned = self.tune * self.sweeps_per_draw
-        lengths = [math.ceil(share * planned) for share in (WINDOWS if planned >= 100 else (1.0,))]
+        if planned < 100:
+            self._retune(self._spread((yield from self._window(planned, [], 1.0))), COUNTS[-1])
+            return
         history: list[np.ndarray] = []
-        while lengths:
-            sweeps = lengths.pop(0)
-            if history and not lengths and len(history) % 2 == 1:
+        for share, widening in WINDOWS[:-1]:
+            history.append(
+                (yield from self._window(math.ceil(share * planned), history[1:], widening))
+            )
+        sweeps, widening = math.ceil(WINDOWS[-1][0] * planned), WINDOWS[-1][1]
+        while True:
+            if len(history) % 2 or widening > WINDOWS[-1][1]:
                 self._retune(self._spread(np.vstack(history[-2:])), COUNTS[-1])
             before = self.kernel.proposals
-            positions = yield from self._window(
-                sweeps, history[1:][-2:], WIDENING[min(len(history), len(WIDENING) - 1)]
+            history.append((yield from self._window(sweeps, history[-2:], widening)))
+            needed = min(
+                sweeps / min([self._accepted + 1, *effective_sizes(history[-1])]), MAX_MOVES
             )
-            history.append(positions)
-            needed = min(sweeps / min([self._accepted + 1, *effective_sizes(positions)]), MAX_MOVES)
-            spreading = any(map(has_spread, before, self.kernel.proposals))
-            worthwhile = self.tune * (MAX_MOVES / 6 if spreading else 0) + self.tune * needed / 4
-            if not lengths and planned >= 100 and sum(map(len, history)) < worthwhile:
-                lengths.append(2 * sweeps)
-        if len(history) == 1:
-            self._retune(self._spread(positions), COUNTS[-1])
-        elif self.options.moves is None:
-            # A posterior that took long to learn has corners that even the last window may have missed.
-            margin = 0.7 if len(history) <= len(WINDOWS) + 1 else 1.5
-            self.kernel = self.kernel._replace(moves=min(math.ceil(margin * needed), MAX_MOVES))
+            # Slow mixing means corners that the fit has missed, and a long run that repays the search.
+            slow = needed > SLOW
+            worthwhile = min(1.5 * needed, MAX_MOVES / 3) if slow else needed / 4
+            if any(map(has_spread, before, self.kernel.proposals)):
+                worthwhile = MAX_MOVES / 3
+            if sum(map(len, history)) >= worthwhile * self.tune:
+                break
+            sweeps, widening = 2 * sweeps, 1.2 if slow else WINDOWS[-1][1]
+        if self.options.moves is None:
+            easy = len(history) <= len(WINDOWS) + 1 and len(self.target.blocks) == 1
+            moves = math.ceil(needed * (0.7 if easy else 1.5))
+            self.kernel = self.kernel._replace(moves=min(moves, MAX_MOVES))
 
     def _arrive(self) -> Generator[None, None, list[Search]]:
         """Search, and again from other starts if that ends where the prior finds it surprising.

@@ -1,0 +1,143 @@
+"""Start-up, how time and memory grow with the job, and the time of each function on a fit."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import models
+import numpy as np
+import pymc as pm
+from measuring import best_seconds, compile_for, fit, timed
+
+import pymc_pmmh
+from pymc_pmmh.estimators.likelihood import Likelihood
+
+POINT = {"mu": -1.0, "rho_unit": 0.985, "sigma": 0.18}
+FIRST_DRAW = """
+import time
+start = time.perf_counter()
+import pymc as pm, models, pymc_pmmh
+
+def stop(trace, draw):
+    print(time.perf_counter() - start)
+    raise SystemExit
+
+with models.volatility(models.simulated_returns()):
+    pm.sample(step=pymc_pmmh.PMMH(), chains=1, callback=stop, quiet=True)
+"""
+
+
+def start_up():
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
+        for state in ("cold", "warm"):
+            command = [sys.executable, "-c", FIRST_DRAW]
+            seconds = float(subprocess.check_output(command, env=env, cwd=Path(__file__).parent))
+            print(f"import to first draw, {state} cache: {seconds:.1f} s of wall time", flush=True)
+
+
+def panel(units, length, own=False):
+    """Each series has five parameters of its own, or all share them."""
+    rng, shape = np.random.default_rng(0), (units if own else 1,)
+    x, y = np.zeros(units), []
+    for t in range(length):
+        x = 0.7 * x + 0.5 * rng.normal(size=units)
+        y.append(rng.poisson(np.exp(2 + x + 0.5 * np.sin(t / 3) + 0.2 * np.cos(t / 3))))
+    with pm.Model(coords={"town": range(units), "time": range(length)}) as model:
+        level, sine, cosine = (
+            pm.Normal(name, 0, 3, shape=shape)[:, None] for name in ("level", "sine", "cosine")
+        )
+        rho, sigma, t = (
+            pm.Beta("rho", 3, 2, shape=shape),
+            pm.HalfNormal("sigma", shape=shape),
+            np.arange(length),
+        )
+        x = pymc_pmmh.MarkovProcess(
+            "x", pm.Normal.dist(), lambda x, unit: pm.Normal.dist(rho[unit * own] * x, sigma[unit * own]),
+            panel="town", dims=("town", "time"),
+        )  # fmt: skip
+        pm.Poisson(
+            "y",
+            pm.math.exp(level + x + sine * np.sin(t / 3) + cosine * np.cos(t / 3)),
+            observed=np.transpose(y),
+        )
+    return model
+
+
+def growth():
+    point = {"level": [2], "sine": [0.5], "cosine": [0.2], "rho": [0.7], "sigma": [0.5]}
+
+    def seconds(particles=1000, length=500, units=10):
+        loglik = pymc_pmmh.compile_likelihood(panel(units, length), num_particles=particles)
+        return best_seconds(lambda: loglik(point, random_seed=1), 2)
+
+    usual = seconds()
+    for name, size in {"particles": 10_000, "length": 5000, "units": 100}.items():
+        print(f"10x the {name}: {seconds(**{name: size}) / usual:.1f}x the time", flush=True)
+
+    likelihood = Likelihood(models.volatility(models.simulated_returns(20_000)))
+    arguments = likelihood.parameters.from_point(POINT), np.array([1]), likelihood.plain(10_000)
+    likelihood.paths(likelihood.estimate(*arguments[:2], likelihood.plain(100)))
+    run, estimate = timed(lambda: likelihood.estimate(*arguments))
+    tracemalloc.start()
+    trace, _ = timed(lambda: likelihood.paths(estimate))
+    print(
+        f"tracing 20,000 times of 10,000 particles: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB, {trace / run:.1f} runs",
+        flush=True,
+    )
+    tracemalloc.stop()
+
+
+def towns():
+    for units in (1, 20):
+        result = fit(
+            panel(units, 50, own=True),
+            sample_options={"chains": 2, "draws": 500, "compute_convergence_checks": False},
+        )
+        moves = float(result.idata.sample_stats.moves.sum())
+        print(
+            f"{units:2} towns of 5 parameters: smallest ESS {result.ess:.0f}, {result.ess / moves:.3f} a sweep, {result.seconds:.0f} s",
+            flush=True,
+        )
+
+
+def functions():
+    for length in (100, 750):
+        compile_for(model := models.volatility(models.simulated_returns(length)))
+        result, quiet = fit(model), {"model": model, "progressbar": False, "random_seed": 1}
+        idata = result.idata
+        pymc_pmmh.forecast(idata, 1, **quiet)
+        calls = {
+            "evidence": lambda: pymc_pmmh.evidence(idata, **quiet).se,
+            "lfo": lambda: pymc_pmmh.lfo(idata, length // 2, **quiet).n_refits,
+            "forecast": lambda: pymc_pmmh.forecast(idata, 20, **quiet) and None,
+            "diagnose": lambda: pymc_pmmh.diagnose(idata, **quiet).ok,
+            "replay": lambda: pymc_pmmh.replay(idata, 0, 0, model=model) and None,
+            "plot_states": lambda: pymc_pmmh.plot_states(idata, model=model) and None,
+            "plot_estimator": lambda: pymc_pmmh.plot_estimator(idata, **quiet) and None,
+            "resume": lambda: pymc_pmmh.resume(idata, 1000, cores=1, **quiet) and None,
+        }
+        print(f"volatility of {length} times: a fit takes {result.seconds:.1f} s")
+        for name, call in calls.items():
+            seconds, note = timed(call)
+            print(
+                f"  {name:15} {seconds / result.seconds:.2f} fits",
+                "" if note is None else f"({note:.3g})",
+                flush=True,
+            )
+    result = fit(model := models.cbpp(), latent=["z"])
+    seconds, _ = timed(
+        lambda: pymc_pmmh.compute_group_log_likelihood(
+            result.idata, model=model, latent=["z"], progressbar=False
+        )
+    )
+    print(f"compute_group_log_likelihood on cbpp: {seconds / result.seconds:.2f} fits")
+
+
+if __name__ == "__main__":
+    for part in (start_up, growth, towns, functions):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
