@@ -57,6 +57,7 @@ def test_lfo_refits_where_the_posterior_has_moved():
     result = lfo(idata := sample(model, 300), 5, model=model, **QUIET)
     joint = [stats.multivariate_normal.logpdf(y[:n], cov=25 + 2 * np.eye(n)) for n in (5, 40)]
     assert 0 < result.n_refits < 12
+    assert f"Refits of their density: {result.n_refits}." in str(result)
     assert result.elpd == pytest.approx(joint[1] - joint[0], abs=0.27)
     table = az.compare(
         {"a": result, "b": lfo(idata, 5, model=model, random_seed=1, progressbar=False)}

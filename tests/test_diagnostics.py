@@ -2,13 +2,14 @@
 
 import arviz as az
 import matplotlib
+import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
 from fits import Autoregression, sample
 
 import pymc_pmmh
-from pymc_pmmh import diagnose, forecast
+from pymc_pmmh import MarkovProcess, diagnose, forecast
 
 matplotlib.use("Agg")
 QUIET = {"random_seed": 0, "progressbar": False}
@@ -56,7 +57,7 @@ def test_plots(healthy, backend):
     if backend == "matplotlib":
         axes = states.get_target("x and y", {})
         assert list(axes.lines[0].get_ydata()) == list(idata.posterior.x.median(("chain", "draw")))
-        assert [len(line.get_ydata()) for line in axes.lines] == [60, 10, 10]
+        assert [len(line.get_ydata()) for line in axes.lines] == [60, 10]
 
 
 def test_arviz_reads_our_fits():
@@ -66,3 +67,16 @@ def test_arviz_reads_our_fits():
     assert az.summary(idata, var_names=["sigma"], round_to="none")["ess_bulk"].item() > 100
     assert "trace" in az.plot_trace(idata, var_names=["sigma"]).viz.children
     assert "predictive_dist" in az.plot_ppc_dist(idata).viz.children
+
+
+def test_plots_show_neither_imputed_values_nor_forecasts_in_the_past():
+    counts = np.ma.masked_equal([0, 0, -1, 0], -1)
+    with pm.Model(coords={"year": [1990, 1991, 1995, 1996]}) as model:
+        start = pm.Normal.dist(pm.Normal("level", -30, 1))
+        x = MarkovProcess("x", start, lambda x: pm.Normal.dist(x), dims="year")
+        pm.Poisson("y", pm.math.exp(x), observed=counts, dims="year")
+        idata = sample(model, 20, tune=10, guide=None)
+        plots = pymc_pmmh.plot_states(idata, forecast=forecast(idata, 2, **QUIET))
+    axes = plots.get_target("y", {})
+    assert list(axes.collections[0].get_offsets()[:, 0].compressed()) == [1990, 1991, 1996]
+    assert list(axes.lines[0].get_xdata()) == [1998, 2000]

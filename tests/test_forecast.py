@@ -93,3 +93,50 @@ def test_an_autoregression_keeps_its_lags():
     np.testing.assert_allclose(
         path[..., 5:], 0.3 + 0.5 * path[..., 4:6] - 0.4 * path[..., 3:5], atol=1e-4
     )
+
+
+def short_fit(model):
+    return sample(model, 100, chains=1, tune=10, guide=None, num_particles=20, moves_per_draw=1)
+
+
+def walk(**options):
+    sigma = pm.HalfNormal("sigma", 1)
+    return MarkovProcess("x", pm.Normal.dist(), lambda x: pm.Normal.dist(x, sigma), **options)
+
+
+def test_gaps_beside_a_parameter_for_each_column():
+    y, noise = np.zeros((6, 3)), np.array([0.5, 5, 50])
+    y[[1, 4], [0, 2]] = np.nan
+    with pm.Model(coords={"time": range(6), "series": range(3)}) as model:
+        pm.Normal("y", walk(dims="time")[:, None], noise, observed=y, dims=("time", "series"))
+    future = forecast(short_fit(model), 4, model=model, **QUIET).predictions
+    np.testing.assert_allclose((future.y - future.x).std(("draw", "time"))[0], noise, rtol=0.2)
+
+
+def test_trading_days_go_on_past_a_holiday():
+    model = Autoregression(19).model(pd.bdate_range("2020-01-06", periods=20).delete(10))
+    future = forecast(short_fit(model), 2, model=model, **QUIET).predictions
+    assert list(future.indexes["time"]) == list(pd.to_datetime(["2020-02-03", "2020-02-04"]))
+
+
+def test_uneven_dates_follow_the_times():
+    days = np.array([0, 3, 10])
+    with pm.Model(coords={"time": pd.Timestamp(2020, 1, 1) + pd.to_timedelta(days, "D")}) as model:
+        pm.Normal("y", walk(times=days, dims="time"), observed=np.zeros(3), dims="time")
+    future = forecast(short_fit(model), times=[12, 31], model=model, **QUIET).predictions
+    assert list(future.indexes["time"]) == list(pd.to_datetime(["2020-01-13", "2020-02-01"]))
+
+
+def test_a_constant_that_cannot_grow_is_named():
+    with pm.Model() as model:
+        pm.Binomial("y", n=[4, 5, 6], logit_p=walk(shape=3), observed=[1, 2, 3])
+    with pytest.raises(ValueError, match="'y' cannot be carried"):
+        forecast(short_fit(model), 2, model=model, **QUIET)
+
+
+def test_data_with_only_a_density_are_left_out():
+    with pm.Model() as model:
+        pm.CustomDist("y", walk(shape=3), logp=lambda y, x: -((y - x) ** 2), observed=np.zeros(3))
+    with pytest.warns(UserWarning, match="leaves out 'y'"):
+        future = forecast(short_fit(model), 2, model=model, **QUIET).predictions
+    assert list(future.data_vars) == ["x"]

@@ -1,8 +1,8 @@
 """Whether a run can be trusted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -45,6 +45,11 @@ class Diagnosis:
         return "\n".join([verdict, *self.summary, *(f"- {problem}" for problem in self.problems)])
 
 
+class Finding(NamedTuple):
+    text: str
+    is_problem: bool = False
+
+
 def noise_at_draws(
     fit: Fit, rng: np.random.Generator, progressbar: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -76,7 +81,7 @@ def filter_health(fit: Fit, rng: np.random.Generator) -> dict[str, xr.Dataset]:
         for draw in fit.spread(5):
             run = estimator.start(fit.thetas[draw].copy(), Settings(PROBE_PARTICLES))
             reports.append(run.reports(rng.integers(2**63, size=estimator.units)))
-        so_far, ess = np.moveaxis(reports, -1, 0)
+        so_far, ess = np.moveaxis(np.array(reports), -1, 0)
         rows = np.zeros(system.timeline.kept.shape)
         for term in system.rows:
             np.add.at(rows, (term.unit, term.time), 1)
@@ -103,15 +108,70 @@ def _hard_times(health: xr.Dataset) -> list[Any]:
         if len(times := np.flatnonzero((own_rows > 0) & ~np.isnan(own))[1:]) > 2:
             per_row = own[times] / own_rows[times]
             usual, lower = np.quantile(np.maximum(per_row, -1e300), [0.5, 0.25])
-            hard[times] |= (usual - per_row) * own_rows[times] > SURPRISE + 3 * (
-                usual - lower
-            ) * own_rows[times]
+            shortfall = (usual - per_row - 3 * (usual - lower)) * own_rows[times]
+            hard[times] |= shortfall > SURPRISE
     return health.indexes["time"][hard].tolist()
 
 
 def _longest_stuck(accepted: np.ndarray) -> int:
     edges = (np.flatnonzero(np.r_[True, chain > 0, True]) for chain in accepted)
     return max(int(np.diff(own).max()) - 1 for own in edges)
+
+
+def _noise_findings(fit: Fit, variances: np.ndarray) -> Iterator[Finding]:
+    typical, high = np.quantile(variances, [0.5, 0.9])
+    yield Finding(
+        f"Noise of log Ẑ: sd {typical**0.5:.2f} typically, and {high**0.5:.2f} in the noisiest "
+        "tenth of the posterior."
+    )
+    if high > 2 * NOISY or typical > NOISY:
+        advice = "Make `estimator` less noisy"
+        if particles := int(fit.stats["num_particles"].max()):
+            advice = f"Use `num_particles={round_up(particles * high)}` or more"
+        yield Finding(f"The estimate is too noisy: an sd near 1 is needed. {advice}.", True)
+
+
+def _chain_findings(fit: Fit, stuck: int) -> Iterator[Finding]:
+    (chains, length), accepted = fit.shape, float(fit.stats["accepted"].mean())
+    yield Finding(
+        f"Longest stuck stretch: {stuck} of {length} draws; {accepted:.0%} of moves accepted."
+    )
+    if stuck * int(fit.stats["moves"].max()) >= 100 and stuck >= 0.05 * length:
+        advice = "Raise `num_particles` if the noise is high, and otherwise `tune`."
+        yield Finding(f"A chain sticks. {advice}", True)
+    if invalid := int(fit.stats["invalid"].sum()):
+        advice = "Bound the priors, or mend the model."
+        yield Finding(
+            f"{invalid} proposals were rejected for a NaN state or density. {advice}", True
+        )
+    if fit.thetas.size and length >= 4:
+        draws = fit.thetas.T[np.ptp(fit.thetas, axis=0) > 0].reshape(-1, chains, length)
+        ess = float(array_stats.ess(draws).min()) if draws.size else 1.0
+        rhat = float(array_stats.rhat(draws).max()) if draws.size and chains > 1 else 1.0
+        between = f", largest R-hat {rhat:.3f}" if chains > 1 else ""
+        yield Finding(f"Parameters: smallest bulk ESS {ess:.0f}{between}.")
+        if rhat > 1.01 + 4 / max(ess, 100) or ess < 50 * chains:
+            advice = "Take more draws, for instance with `resume`."
+            yield Finding(f"The chains have not converged. {advice}", True)
+
+
+def _filter_findings(name: str, health: xr.Dataset, hard: list[Any]) -> Iterator[Finding]:
+    ess = health["ess"].min("unit").to_series()
+    yield Finding(
+        f"Filter of {name}: lowest ESS {ess.min():.1%} of its particles, at time "
+        f"{_label(ess.idxmin())}."
+    )
+    if hard:
+        more = f" and {len(hard) - 5} more" if len(hard) > 5 else ""
+        yield Finding(
+            f"The filter struggles at time {', '.join(map(_label, hard[:5]))}{more}, where the "
+            "data are outlying. Check them, or give the observations heavier tails.",
+            True,
+        )
+
+
+def _label(time: Any) -> str:
+    return str(time).removesuffix(" 00:00:00")
 
 
 def diagnose(
@@ -123,61 +183,12 @@ def diagnose(
     `model`, `latent`, `guide` and `estimator` are those that `PMMH` had.
     """
     fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
-    stats, problems = fit.stats, []
     _, variances = noise_at_draws(fit, rng, progressbar)
-    typical, high = np.quantile(variances, [0.5, 0.9])
-    particles, moves = int(stats["num_particles"].max()), int(stats["moves"].max())
-    summary = [
-        f"Noise of log Ẑ: sd {typical**0.5:.2f} typically, and {high**0.5:.2f} in the noisiest tenth of the posterior."
-    ]
-    if high > 2 * NOISY or typical > NOISY:
-        advice = (
-            f"Use `num_particles={round_up(particles * high)}` or more"
-            if particles
-            else "Make `estimator` less noisy"
-        )
-        problems.append(f"The estimate is too noisy: an sd near 1 is needed. {advice}.")
-
-    stuck = _longest_stuck(stats["accepted"].values)
-    summary.append(
-        f"Longest stuck stretch: {stuck} of {fit.shape[1]} draws; {float(stats['accepted'].mean()):.0%} of moves accepted."
-    )
-    if stuck * moves >= 100 and stuck >= 0.05 * fit.shape[1]:
-        problems.append(
-            "A chain sticks. Raise `num_particles` if the noise is high, and otherwise `tune`."
-        )
-
-    if fit.thetas.size and fit.shape[1] >= 4:
-        draws = fit.thetas.T[np.ptp(fit.thetas, axis=0) > 0].reshape(-1, *fit.shape)
-        ess = float(array_stats.ess(draws).min()) if draws.size else 1.0
-        rhat = float(array_stats.rhat(draws).max()) if draws.size and fit.shape[0] > 1 else 1.0
-        summary.append(
-            f"Parameters: smallest bulk ESS {ess:.0f}"
-            + f", largest R-hat {rhat:.3f}" * (fit.shape[0] > 1)
-            + "."
-        )
-        if rhat > 1.01 + 4 / max(ess, 100) or ess < 50 * fit.shape[0]:
-            problems.append(
-                "The chains have not converged. Take more draws, for instance with `resume`."
-            )
-
-    hard_times = []
+    stuck, hard_times = _longest_stuck(fit.stats["accepted"].values), []
+    findings = [*_noise_findings(fit, variances), *_chain_findings(fit, stuck)]
     for name, health in filter_health(fit, rng).items():
-        hard_times += (times := _hard_times(health))
-        ess = health["ess"].min("unit")
-        summary.append(
-            f"Filter of {name}: lowest ESS {float(ess.min()):.1%} of its particles, at time {ess.to_series().idxmin()}."
-        )
-        if times:
-            listed = ", ".join(map(str, times[:5])) + f" and {len(times) - 5} more" * (
-                len(times) > 5
-            )
-            problems.append(
-                f"The filter struggles at time {listed}, where the data are outlying. Check them, or "
-                "give the observations heavier tails."
-            )
-    if invalid := int(stats["invalid"].sum()):
-        problems.append(
-            f"{invalid} proposals were rejected for a NaN state or density. Bound the priors, or mend the model."
-        )
+        hard_times += (hard := _hard_times(health))
+        findings += _filter_findings(name, health, hard)
+    summary = [text for text, is_problem in findings if not is_problem]
+    problems = [text for text, is_problem in findings if is_problem]
     return Diagnosis(np.sqrt(variances), stuck, hard_times, summary, problems)

@@ -50,9 +50,9 @@ class Evidence:
 
 
 def evidence(
-    idata: xr.DataTree, *, draws: int | None = None, model: pm.Model | None = None, latent: Any = None,
-    guide: Any = "auto", estimator: Callable[..., Any] | None = None, random_seed: Any = None,
-    progressbar: bool = True,
+    idata: xr.DataTree, *, draws: int | None = None, model: pm.Model | None = None,
+    latent: Any = None, guide: Any = "auto", estimator: Callable[..., Any] | None = None,
+    random_seed: Any = None, progressbar: bool = True,
 ) -> Evidence:  # fmt: skip
     """Estimate the evidence, ∫ L(θ) p₀(dθ), by importance sampling from a fit to the posterior.
 
@@ -62,11 +62,8 @@ def evidence(
     """
     fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
     _check_normalised(fit.parameters)
-    likelihood, density, tuning = (
-        fit.likelihood,
-        posterior_density(fit, rng),
-        fresh_tuning(fit, rng),
-    )
+    likelihood = fit.likelihood
+    density, tuning = posterior_density(fit, rng), fresh_tuning(fit, rng)
 
     def log_weights(count: int) -> np.ndarray:
         result = np.full(count, -np.inf)
@@ -113,9 +110,9 @@ def _check_normalised(parameters: Parameters) -> None:
             reasons.append(f"the '{transform.name}' transform of '{rv.name}'")
     if reasons:
         raise ValueError(
-            f"The evidence needs a proper prior that is normalised, and {' and '.join(reasons)} may "
-            "make it improper or not normalised. Use standard distributions: `pm.Truncated` for "
-            "bounds, and sums of positive increments for an order. Or compare by `lfo`."
+            f"The evidence needs a proper prior that is normalised, and {' and '.join(reasons)} "
+            "may make it improper or not normalised. Use standard distributions: `pm.Truncated` "
+            "for bounds, and sums of positive increments for an order. Or compare by `lfo`."
         )
 
 
@@ -135,7 +132,8 @@ def compare_evidence(results: Mapping[str, Evidence]) -> pd.DataFrame:
         raise TypeError("`compare_evidence` takes a dict from names to the results of `evidence`.")
     if len({result.observations for result in results.values()}) > 1:
         raise ValueError(
-            f"The models {list(results)} were fitted to different data, so their evidence does not compare."
+            f"The models {list(results)} were fitted to different data, so their evidence does "
+            "not compare."
         )
     ranked = dict(sorted(results.items(), key=lambda item: -item[1].log_evidence))
     level, se, k = np.array([(r.log_evidence, r.se, r.pareto_k) for r in ranked.values()]).T

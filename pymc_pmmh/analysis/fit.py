@@ -1,6 +1,6 @@
 """A fit beside the model that it came from, and `replay`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def check_same_data(stats: xr.Dataset, model: pm.Model) -> None:
         )
 
 
-def with_progress[T](items: Any, description: str, progressbar: bool) -> Iterator[T]:
+def with_progress[T](items: Iterable[T], description: str, progressbar: bool) -> Iterator[T]:
     return iter(track(items, description, transient=True, disable=not progressbar))
 
 
@@ -91,8 +91,8 @@ class Fit:
         if not np.isclose(estimate.log_z, row["log_z_hat"], rtol=1e-12, atol=1e-9):
             raise ValueError(
                 f"Running the draw's seed again gives log Ẑ = {estimate.log_z}, but the fit stored "
-                f"{row['log_z_hat']}. The model or `guide` differs from the fit's, or else the kind "
-                "of CPU or a library's version does, which changes the last digits of the arithmetic."
+                f"{row['log_z_hat']}. The model or `guide` differs from the fit's, or else the "
+                "kind of CPU or a library's version does, which changes the last digits."
             )
         return estimate
 
@@ -123,7 +123,7 @@ def replay(
         again = fit.likelihood.estimate(estimate.theta, estimate.seeds, estimate.tuning).log_z
         if not np.isclose(again, estimate.log_z, rtol=1e-12, atol=1e-9):
             raise ValueError(
-                f"`estimator` gives log Ẑ = {again}, but the fit stored {estimate.log_z}. It must take "
-                "all its random numbers from the `rng` that it is passed."
+                f"`estimator` gives log Ẑ = {again}, but the fit stored {estimate.log_z}. It "
+                "must take all its random numbers from the `rng` that it is passed."
             )
     return record(fit.likelihood, estimate)

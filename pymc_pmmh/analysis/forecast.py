@@ -1,5 +1,6 @@
 """Continuing each draw's own path, under its own θ."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.graph.basic import Variable
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
-from pymc_pmmh.analysis.future import future_rows, longer_data, next_labels, unmasked
+from pymc_pmmh.analysis.future import dates_at, future_rows, longer_data, next_labels, unmasked
 from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.likelihood import check_count
 from pymc_pmmh.estimators.run import UNTWISTED, Run
@@ -64,9 +65,8 @@ def forecast(
                 raise ValueError(
                     f"`data` must have {future.shape[1]} rows along '{dim}': the future ones only."
                 )
-        for rv, (axis, values) in _states(
-            fit, process, future, paths, longer, rng, progressbar
-        ).items():
+        continued = _states(fit, process, future, paths, longer, rng, progressbar)
+        for rv, (axis, values) in continued.items():
             variables[rv.name] = process.dims(rv), values
             paths[rv] = np.concatenate([paths[rv], values], axis + 1)
     variables |= _observations(fit, paths, longer, rng, progressbar)
@@ -117,22 +117,25 @@ def _future_times(process: Filter, periods: int | None, times: Any) -> np.ndarra
 
 def _labels(labels: Any, past: np.ndarray, future: np.ndarray, regular: bool) -> Any:
     """The time coordinate continued, or failing that the new times or positions."""
-    count, last = future.shape[1], np.nanmax(past)
-    own_clock = labels is not None and np.array_equal(labels, past[0])
-    steps = next_labels(past[0], count)
-    if labels is not None and (regular or (steps is not None and np.allclose(steps, future[0]))):
-        if (continued := next_labels(labels, count)) is not None:
-            return continued
-    if own_clock or ((future == future[0]).all() and future[0, 0] > last):
-        return future[0]
-    return past.shape[1] + np.arange(count)
+    count = future.shape[1]
+    positions = past.shape[1] + np.arange(count)
+    if labels is None:
+        return positions
+    steps, shared = next_labels(past[0], count), (future == future[0]).all()
+    in_step = regular or (steps is not None and np.allclose(steps, future[0]))
+    if in_step and (continued := next_labels(labels, count)) is not None:
+        return continued
+    if shared and (dates := dates_at(labels, past[0], future[0])) is not None:
+        return dates
+    own_clock = np.array_equal(labels, past[0])
+    return future[0] if own_clock or (shared and future[0, 0] > np.nanmax(past)) else positions
 
 
 def _states(
     fit: Fit, process: Filter, future: np.ndarray, paths: Mapping[Variable, np.ndarray],
     longer: Mapping[Variable, Variable], rng: np.random.Generator, progressbar: bool,
 ) -> dict[Variable, tuple[int, np.ndarray]]:  # fmt: skip
-    """Each path's axis of time and its continuation, from the filter's own kernels and one particle."""
+    """Each path's axis of time and its continuation, by the filter's kernels on one particle."""
     old = process.system
     grid = np.column_stack([np.nanmax(old.timeline.times, axis=1), future])
     latents, last = [], np.zeros((fit.size, old.units, old.size))
@@ -152,17 +155,16 @@ def _states(
                 )
     system = System(latents, [], fit.parameters, first_index=old.timeline.kept.shape[1] - 1)
     run = Run(system, UNTWISTED, 1)
-    memory, kept = (
-        run.memory(run.longest),
-        system.timeline.kept - system.timeline.first_step[:-1, None],
-    )
+    memory = run.memory(run.longest)
+    kept = system.timeline.kept - system.timeline.first_step[:-1, None]
     states = np.empty((fit.size, old.units, future.shape[1], old.size))
     memory.frames[0, -1, 1:] = -np.inf
     for draw in with_progress(range(fit.size), "Forecasting states", progressbar):
         system.env.fill(run.plan.env, fit.thetas[draw].copy())
         for unit in range(old.units):
             memory.frames[0, : old.size, 0] = last[draw, unit]
-            if np.isnan(run.advance(memory, unit, rng.integers(2**63), 1, run.lengths[unit])[0]):
+            seed = int(rng.integers(2**63))
+            if np.isnan(run.advance(memory, unit, seed, 1, run.lengths[unit])[0]):
                 raise ValueError(
                     f"The state of {process.name} became NaN in the forecast, at "
                     f"{fit.parameters.describe(fit.thetas[draw])}. Check the future `data`."
@@ -176,6 +178,12 @@ def _states(
             time = np.arange(future.shape[1]).reshape(-1, *[1] * (rv.ndim - axis - 1))
             continued[rv] = axis, states[:, unit, time, component].astype(rv.dtype)
     return continued
+
+
+def _can_be_drawn(rv: Variable) -> bool:
+    """PyMC gives a CustomDist that has only a density a `random` that raises."""
+    random = getattr(rv.owner.op, "_random_fn", None)
+    return not getattr(random, "__qualname__", "").startswith("default_not_implemented")
 
 
 def _observations(
@@ -197,10 +205,15 @@ def _observations(
             found = future_rows(whole, shape, structure.stand_ins, new, structure.trial)
         except (ValueError, IndexError, AssertionError) as error:
             raise ValueError(
-                f"'{name}' cannot be carried into the future: {error}\nEverything that it reads and "
-                "that varies with time must be a `pm.Data`, with its future rows in `data`."
+                f"'{name}' cannot be carried into the future: {error}\nEverything that it reads "
+                "and that varies with time must be a `pm.Data`, with its future rows in `data`."
             ) from error
-        if found:
+        if found and not _can_be_drawn(whole):
+            warnings.warn(
+                f"The forecast leaves out '{name}': give its CustomDist a `random` or a `dist`.",
+                stacklevel=3,
+            )
+        elif found:
             graphs[name], axis = found
             given = model.named_vars_to_dims.get(name) or [None] * len(shape)
             dims[name] = tuple(dim or f"{name}_dim_{i}" for i, dim in enumerate(given))

@@ -39,20 +39,21 @@ def compute_group_log_likelihood(
             own := [rv.name for rv, span in spans if (first == last)[span].any()]
         ):
             raise ValueError(
-                f"Leaving out a series needs all parameters to be shared, but single series of "
-                f"{estimator.name} have their own {own}. Compare such models by `lfo` or `evidence`."
+                f"Leaving out a series needs all parameters to be shared, but single series "
+                f"of {estimator.name} have their own {own}. Compare by `lfo` or `evidence`."
             )
-        noise = variance(
-            sample_log_z(estimator, fit.thetas[0].copy(), fit.tuning(0)[i], 16, rng)
-        ).mean()
+        trials = sample_log_z(estimator, fit.thetas[0].copy(), fit.tuning(0)[i], 16, rng)
+        noise = variance(trials).mean()
         fresh = min(int(noise / QUIET), MOST_REPEATS)
         values = np.empty((fit.size, estimator.units))
         for draw in with_progress(range(fit.size), "Group terms", progressbar):
-            # Leave-one-out weights are 1 / Ẑ. They are unbiased for the estimate that the chain held,
-            # and for its average with fresh ones, but not for fresh ones alone.
+            # Leave-one-out weights are 1 / Ẑ. They are unbiased for the estimate that the chain
+            # held, and for its average with fresh ones, but not for fresh ones alone.
             held = fit.estimate(draw)
-            more = sample_log_z(estimator, held.theta, held.tuning[i], fresh, rng) if fresh else []
-            values[draw] = logsumexp([held.factors[i].log_z, *more], axis=0) - np.log(1 + fresh)
+            estimates = [held.factors[i].log_z]
+            if fresh:
+                estimates += list(sample_log_z(estimator, held.theta, held.tuning[i], fresh, rng))
+            values[draw] = logsumexp(estimates, axis=0) - np.log(1 + fresh)
         has_data = np.unique(np.concatenate([rows.unit for rows in estimator.system.rows]))
         dims = estimator.axes[0]
         dim = "_".join(dims)

@@ -31,6 +31,17 @@ ENOUGH = 0.3
 """The effective sample size that each prefix needs, as a share of one batch."""
 
 
+class FutureScores(ELPDDataLFO):
+    """ArviZ's result, with a header that claims no exact refits: only the density is refitted."""
+
+    def _header(self) -> str:
+        return (
+            f"Computed from {self.n_data_points} forecast origins with {self.forecast_horizon}-"
+            f"step-ahead predictions.\nMinimum training observations: {self.min_observations}.\n"
+            f"Importance samples: {self.n_samples}. Refits of their density: {self.n_refits}."
+        )
+
+
 def lfo(
     idata: xr.DataTree, min_observations: int, horizon: int = 1, *, draws: int = 1500,
     model: pm.Model | None = None, latent: Any = None, guide: Any = "auto", random_seed: Any = None,
@@ -40,44 +51,38 @@ def lfo(
 
     The first window follows `min_observations` times. A panel's series are scored together.
     `draws` is the size of each batch of importance samples, and `model`, `latent` and `guide` are
-    those that `PMMH` had. The result goes to `az.compare`.
+    those that `PMMH` had. The result goes to `az.compare`. No chain is run again: its `refits`
+    are the lengths of the prefixes at which a further batch was aimed.
     """
     fit, rng = Fit(idata, model, latent, guide), np.random.default_rng(random_seed)
     filters = fit.likelihood.filters
     lengths = {f.system.timeline.kept.shape[1] for f in filters if not f.is_iid}
     if len(lengths) != 1:
         raise ValueError(
-            "`lfo` needs a latent process, or several with the same number of times. For independent "
-            "effects use `compute_group_log_likelihood`."
+            "`lfo` needs a latent process, or several with the same number of times. For "
+            "independent effects use `compute_group_log_likelihood`."
         )
     [length] = lengths
-    first, horizon = (
-        check_count(min_observations, "min_observations"),
-        check_count(horizon, "horizon"),
-    )
-    if first + horizon > length:
+    first = check_count(min_observations, "min_observations")
+    horizon, draws = check_count(horizon, "horizon"), check_count(draws, "draws")
+    if (needed := first + horizon) > length:
         raise ValueError(
-            f"`min_observations` + `horizon` is {first + horizon}, but the series has {length} times."
+            f"`min_observations` + `horizon` is {needed}, but the series has {length} times."
         )
 
     tuning, densities = fresh_tuning(fit, rng, look_ahead=False), [posterior_density(fit, rng)]
-    positions, log_joint, refits = (
-        np.empty((0, fit.positions.shape[1])),
-        np.empty((0, length - first + 1)),
-        [],
-    )
+    positions, log_joint = np.empty((0, fit.positions.shape[1])), np.empty((0, length - first + 1))
+    refits: list[int] = []
     while True:
-        batch = np.array([densities[-1].draw(rng)[0] for _ in range(check_count(draws, "draws"))])
+        batch = np.array([densities[-1].draw(rng)[0] for _ in range(draws)])
         runs = with_progress(batch, f"Leave-future-out, batch {len(densities)}", progressbar)
         log_joint = np.vstack(
             [log_joint, [_prefixes(fit, p, tuning, length, rng)[first - 1 :] for p in runs]]
         )
         positions = np.vstack([positions, batch])
         log_weights = log_joint - _pooled_log_density(densities, positions)[:, None]
-        sizes, ks = (
-            effective_size(log_weights),
-            np.array([pareto_k(column) for column in log_weights.T]),
-        )
+        sizes = effective_size(log_weights)
+        ks = np.array([pareto_k(column) for column in log_weights.T])
         failing = np.flatnonzero(~((sizes >= ENOUGH * draws) & (ks <= GOOD_K)))
         if not len(failing) or len(refits) == MAX_REFITS:
             break
@@ -95,14 +100,14 @@ def lfo(
     in_sample = logsumexp(weights[np.isfinite(weights), None] + windows, axis=0)
     if len(failing):
         warnings.warn(
-            f"The importance weights stay poor for {len(failing)} of the prefixes, so their scores are "
-            "unreliable. Raise `min_observations` or `draws`.",
+            f"The importance weights stay poor for {len(failing)} of the prefixes, so their "
+            "scores are unreliable. Raise `min_observations` or `draws`.",
             stacklevel=2,
         )
     [dim] = next(f for f in filters if not f.is_iid).axes[1]
     labels = fit.model.coords.get(dim) or range(length)
     coords = {dim: list(labels[first : first + len(scores)])}
-    return ELPDDataLFO(
+    return FutureScores(
         elpd=float(scores.sum()),
         se=float(np.sqrt(len(scores)) * scores.std()),
         p=float((in_sample - scores).sum()),

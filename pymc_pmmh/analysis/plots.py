@@ -1,6 +1,8 @@
 """Pictures of a fit, on any backend of `arviz_plots`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import cycle, zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,18 @@ from arviz_plots import PlotCollection, visuals
 
 from pymc_pmmh.analysis.diagnose import filter_health, noise_at_draws
 from pymc_pmmh.analysis.fit import Fit
+from pymc_pmmh.graph.observations import Term
 from pymc_pmmh.graph.structure import variable_names
+from pymc_pmmh.process.tracing import rebuild
+from pymc_pmmh.process.values import Values
 
 PAST, FUTURE, DATA = "#1f77b4", "#e8751a", "#333333"
 CHAINS = (PAST, FUTURE, "#2ca02c", "#9467bd", "#8c564b", "#e377c2")
 MAX_PANELS = 24
 NO_DATA = xr.DataArray(np.nan)
+
+type Panels = dict[str, tuple[xr.DataArray, str]]
+"""By title, a series and its dim of time."""
 
 
 def _figure(
@@ -23,7 +31,7 @@ def _figure(
 ) -> tuple[PlotCollection, list[Any]]:
     columns = 1 + (len(titles) > 4)
     size = {
-        "figsize": (400 + 500 * columns, 40 + 220 * -(-len(titles) // columns)),
+        "figsize": (400 + 500 * columns, 40 + 230 * -(-len(titles) // columns)),
         "figsize_units": "dots",
     }
     kwargs["figure_kwargs"] = size | kwargs.get("figure_kwargs", {})
@@ -37,6 +45,19 @@ def _figure(
     return plots, targets
 
 
+def _tidied(plots: PlotCollection) -> PlotCollection:
+    """Keep Matplotlib's titles and dates from overlapping. The other backends see to that."""
+    if plots.backend == "matplotlib":
+        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+        figure = plots.viz["figure"].item()
+        figure.set_layout_engine("constrained")
+        for axes in figure.axes:
+            if isinstance(locator := axes.xaxis.get_major_locator(), AutoDateLocator):
+                axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    return plots
+
+
 def _series(values: xr.DataArray, time: str) -> Iterator[tuple[str, xr.DataArray]]:
     """One titled series for each unit and component."""
     others = [dim for dim in values.dims if dim not in ("chain", "draw", time)]
@@ -48,13 +69,36 @@ def _series(values: xr.DataArray, time: str) -> Iterator[tuple[str, xr.DataArray
         )
 
 
+def _panels(variables: Iterable[xr.DataArray], times: set[str], coords: dict[str, Any]) -> Panels:
+    panels: Panels = {}
+    for values in variables:
+        for time in times.intersection(values.dims):
+            chosen = values.sel({dim: at for dim, at in coords.items() if dim in values.dims})
+            panels |= {title: (series, time) for title, series in _series(chosen, time)}
+    return panels
+
+
 def _axis(values: xr.DataArray, time: str) -> np.ndarray:
     index = values.get_index(time)
     return np.asarray(index.to_timestamp() if hasattr(index, "to_timestamp") else index)
 
 
-def _bands(target: Any, draws: xr.DataArray, time: str, probs: Sequence[float], color: str) -> None:
-    x, samples = _axis(draws, time), ("chain", "draw")
+def _axis_after(past: np.ndarray, future: np.ndarray) -> np.ndarray:
+    """Where a forecast could not continue uneven labels, its times follow at their mean spacing."""
+    kinds = past.dtype.kind + future.dtype.kind
+    if (
+        kinds == "MM"
+        or not set(kinds) <= set("Miuf")
+        or ("M" not in kinds and future[0] > past[-1])
+    ):
+        return future
+    return past[-1] + (past[-1] - past[0]) / max(len(past) - 1, 1) * np.arange(1, len(future) + 1)
+
+
+def _bands(
+    target: Any, x: np.ndarray, draws: xr.DataArray, probs: Sequence[float], color: str
+) -> None:
+    samples = "chain", "draw"
     for prob in probs:
         low, high = draws.quantile([(1 - prob) / 2, (1 + prob) / 2], samples).values
         visuals.fill_between_y(
@@ -66,9 +110,9 @@ def _bands(target: Any, draws: xr.DataArray, time: str, probs: Sequence[float], 
 def _tracks(state: xr.DataArray, data: xr.DataArray) -> bool:
     """Whether data are the state plus noise, near enough to share its panel."""
     centre = state.mean(("chain", "draw"))
-    return centre.shape == data.shape and float(((data.values - centre) ** 2).mean()) < 0.8 * float(
-        data.var()
-    )
+    if centre.shape != data.shape:
+        return False
+    return float(((data.values - centre) ** 2).mean()) < 0.8 * float(data.var())
 
 
 def plot_states(
@@ -85,43 +129,20 @@ def plot_states(
     fit = Fit(idata, model, latent, None)
     processes = [f for f in fit.likelihood.filters if not f.is_iid]
     time_dims = {f.axes[1][0] for f in processes}
-    names = (
-        [rv.name for f in processes for rv in f.system.cells]
-        if var_names is None
-        else variable_names(var_names)
-    )
+    paths = [rv.name for f in processes for rv in f.system.cells]
+    names = paths if var_names is None else variable_names(var_names)
     posterior, source = idata["posterior"].to_dataset(), idata if forecast is None else forecast
-    if not names or any(
-        name not in posterior or not time_dims & set(posterior[name].dims) for name in names
-    ):
+    if not names or any(n not in posterior or not time_dims & {*posterior[n].dims} for n in names):
         raise ValueError(
-            f"There is no path to plot: each of {names} must be in the posterior, with a dim of time."
+            f"There is no path to plot: each of {names} must be in the posterior, with a dim of "
+            "time."
         )
-    predictions = (
-        source["predictions"].to_dataset() if "predictions" in source.children else xr.Dataset()
-    )
-
-    def panels(
-        variables: Sequence[xr.DataArray], future: bool = False
-    ) -> dict[str, tuple[xr.DataArray, str]]:
-        found = {}
-        for values in variables:
-            for time in time_dims.intersection(values.dims):
-                chosen = {
-                    d: v
-                    for d, v in (coords or {}).items()
-                    if d in values.dims and not (future and d == time)
-                }
-                found |= {
-                    title: (series, time) for title, series in _series(values.sel(chosen), time)
-                }
-        return found
-
-    states, ahead = (
-        panels([posterior[name] for name in names]),
-        panels(list(predictions.values()), True),
-    )
-    data = panels(list(_observed(fit, posterior, processes)))
+    coords = coords or {}
+    predictions = source["predictions"].data_vars if "predictions" in source.children else {}
+    states = _panels([posterior[name] for name in names], time_dims, coords)
+    data = _panels(_observed(fit, posterior, processes), time_dims, coords)
+    untimed = {dim: at for dim, at in coords.items() if dim not in time_dims}
+    ahead = _panels(predictions.values(), time_dims, untimed)
     hosts = {
         title: next((own for own, (state, _) in states.items() if _tracks(state, series)), title)
         for title, (series, _) in data.items()
@@ -129,26 +150,47 @@ def plot_states(
     titles = list(dict.fromkeys([*states, *hosts.values()]))
     if len(titles) > MAX_PANELS:
         raise ValueError(
-            f"That would be {len(titles)} panels, and the limit is {MAX_PANELS}. Choose some by `coords` or `var_names`."
+            f"That would be {len(titles)} panels, and the limit is {MAX_PANELS}. Choose some by "
+            "`coords` or `var_names`."
         )
     shown = [" and ".join([t, *(d for d, host in hosts.items() if host == t != d)]) for t in titles]
     plots, targets = _figure(shown, backend, **kwargs)
     for title, target in zip(titles, targets, strict=True):
+        past, time = (data | states)[title]
+        visuals.labelled_x(NO_DATA, target, text=time)
         if title in states:
-            _bands(target, *states[title], ci_probs, PAST)
+            _bands(target, _axis(past, time), past, ci_probs, PAST)
         guests = [name for name, host in hosts.items() if host == title]
-        for series, time in map(data.__getitem__, guests):
-            visuals.scatter_xy(
-                NO_DATA, target, x=_axis(series, time), y=series.values, color=DATA, size=6
-            )
-        for name in dict.fromkeys([title, *guests]):
-            if name in ahead:
-                _bands(target, *ahead[name], ci_probs, FUTURE)
-    return plots
+        for series, dim in map(data.__getitem__, guests):
+            x = _axis(series, dim)
+            visuals.scatter_xy(NO_DATA, target, x=x, y=series.values, color=DATA, size=6)
+        # Two sets of bands in one panel would blur, so the data's forecast hides the state's.
+        for name in [guest for guest in guests if guest in ahead] or {title} & set(ahead):
+            x = _axis_after(_axis(posterior[time], time), _axis(*ahead[name]))
+            _bands(target, x, ahead[name][0], ci_probs, FUTURE)
+    return _tidied(plots)
+
+
+def _with_gaps(fit: Fit, term: Term) -> np.ndarray:
+    """A variable's data in its own shape, with NaN where they are missing."""
+    model, structure = fit.model, fit.likelihood.structure
+    if (imputed := model.named_vars.get(f"{term.name}_unobserved")) is None:
+        data = np.asarray(term.data)
+        return np.where(np.transpose(term.present), data.T, np.nan).T
+    # PyMC weaves the imputed values among the data, so the gaps are what changes with them.
+    [whole], stand_in = (
+        rebuild([model[term.name]], structure.stand_ins),
+        structure.stand_ins[imputed],
+    )
+    given = {own: structure.trial[own] for own in map(structure.stand_ins.get, model.free_RVs)}
+    first, second = (
+        Values(given | {stand_in: np.full_like(given[stand_in], fill)})[whole] for fill in (0, 1)
+    )
+    return np.where(first == second, first, np.nan)
 
 
 def _observed(fit: Fit, posterior: xr.Dataset, processes: Sequence[Any]) -> Iterator[xr.DataArray]:
-    """The data that read a process, with NaN in their gaps, along its dim of time."""
+    """The data that read a process, along its dim of time."""
     for process in processes:
         [time] = process.axes[1]
         for rows in process.system.rows:
@@ -156,20 +198,12 @@ def _observed(fit: Fit, posterior: xr.Dataset, processes: Sequence[Any]) -> Iter
             if data is None:
                 continue
             dims = fit.model.named_vars_to_dims.get(name, ())
-            if (
-                time in dims and name in posterior
-            ):  # PyMC has put the data among the imputed values.
-                values = posterior[name].astype(float)
-                yield values.isel(chain=0, draw=0, drop=True).where(
-                    values.std(("chain", "draw")) < 1e-9 * abs(values).max()
-                )
-            elif time in dims:
-                yield xr.DataArray(
-                    data, {d: posterior[d] for d in dims if d in posterior.dims}, dims, name
-                )
+            if time in dims:
+                labels = {dim: list(at) for dim in dims if (at := fit.model.coords.get(dim))}
+                yield xr.DataArray(_with_gaps(fit, rows.term), labels, dims, name)
             elif data.size == np.size(rows.term.present):
-                labels = posterior[time].values[rows.time]
-                yield xr.DataArray(data.ravel()[rows.flat], {time: labels}, time, name)
+                times = posterior[time].values[rows.time]
+                yield xr.DataArray(data.ravel()[rows.flat], {time: times}, time, name)
 
 
 def plot_estimator(
@@ -184,40 +218,20 @@ def plot_estimator(
     """
     fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
     health, log_z = filter_health(fit, rng), fit.stats["log_z_hat"]
-    titles = ["log Ẑ by draw, for each chain", "Standard deviation of log Ẑ, against log Ẑ"]
+    titles = ["log Ẑ of each chain", "Standard deviation of log Ẑ, which should be near 1 or below"]
     titles += [
-        f"ESS of a bootstrap filter of {name} over time, as a share of its particles"
-        for name in health
+        f"ESS of a bootstrap filter of {name}, as a share of its particles" for name in health
     ]
     plots, (trace, noise, *others) = _figure(titles, backend, **kwargs)
-    for number, chain in enumerate(log_z.values):
-        visuals.line_xy(
-            NO_DATA,
-            trace,
-            x=log_z["draw"].values,
-            y=chain,
-            color=CHAINS[number % len(CHAINS)],
-            alpha=0.7,
-            width=0.8,
-        )
+    line = partial(visuals.line_xy, NO_DATA, width=0.8)
+    for chain, color in zip(log_z.values, cycle(CHAINS)):
+        line(trace, x=log_z["draw"].values, y=chain, color=color, alpha=0.7)
     draws, variances = noise_at_draws(fit, rng, progressbar)
     levels = log_z.values.ravel()[draws]
     visuals.scatter_xy(NO_DATA, noise, x=levels, y=np.sqrt(variances), color=PAST)
-    visuals.line_xy(
-        NO_DATA,
-        noise,
-        x=np.array([levels.min(), levels.max()]),
-        y=np.ones(2),
-        color=DATA,
-        width=0.8,
-    )
+    line(noise, x=np.array([levels.min(), levels.max()]), y=np.ones(2), color=DATA)
     for target, own in zip(others, health.values(), strict=True):
-        visuals.line_xy(
-            NO_DATA,
-            target,
-            x=_axis(own["ess"], "time"),
-            y=own["ess"].min("unit").values,
-            color=PAST,
-            width=1,
-        )
-    return plots
+        line(target, x=_axis(own["ess"], "time"), y=own["ess"].min("unit").values, color=PAST)
+    for target, label in zip_longest([trace, noise, *others], ["draw", "log Ẑ"], fillvalue="time"):
+        visuals.labelled_x(NO_DATA, target, text=label)
+    return _tidied(plots)

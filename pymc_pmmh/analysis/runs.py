@@ -45,7 +45,8 @@ def resume(
     old = idata["posterior"].to_dataset().isel(draw=slice(done))
     check = kwargs.pop("compute_convergence_checks", True)
     new = pm.sample(
-        draws, tune=0, chains=chains, step=step, model=fit.model, random_seed=np.random.default_rng(seed),
+        draws, tune=0, chains=chains, step=step, model=fit.model,
+        random_seed=np.random.default_rng(seed),
         var_names=[name for name in old.data_vars if name in fit.model.named_vars],
         compute_convergence_checks=False, **kwargs,
     )  # fmt: skip
