@@ -83,9 +83,7 @@ if __name__ == "__main__":
     baseline = best_seconds(lambda: loop(y, u, PARTICLES, rng)) / (len(y) * PARTICLES) * 1e9
     print(f"plain loop {baseline:.1f} ns")
     for name, distribution in DISTRIBUTIONS.items():
-        print(
-            f"{name:20} observed {cost(as_observation, distribution)}   drawn {cost(as_transition, distribution)}",
-            flush=True,
-        )
+        observed, drawn = cost(as_observation, distribution), cost(as_transition, distribution)
+        print(f"{name:20} observed {observed}   drawn {drawn}", flush=True)
     for size in (2, 5, 10, 20):
         print(f"dense state of {size:2}    {cost(vector, size)}", flush=True)

@@ -49,9 +49,13 @@ if __name__ == "__main__":
             for run in range(runs):
                 pm.set_data({"data": data[run].astype(float)})
                 posterior = pm.sample(
-                    (2 * BINS - 1) * THINNING, chains=1, step=step, random_seed=run, progressbar=False,
+                    (2 * BINS - 1) * THINNING,
+                    chains=1,
+                    step=step,
+                    random_seed=run,
+                    progressbar=False,
                     compute_convergence_checks=False,
-                ).posterior  # fmt: skip
+                ).posterior
                 for i, (name, truth) in enumerate(zip(names, truths, strict=True)):
                     # For a path, take its middle. Noise far below 1 breaks the ties of counts.
                     draws, value = (
@@ -65,6 +69,7 @@ if __name__ == "__main__":
         for name, own in zip(names, ranks.T, strict=True):
             counts = np.bincount(own, minlength=BINS)
             print(
-                f"{declare.__name__:11} {name:9} {counts}  p = {stats.chisquare(counts).pvalue:.3f}",
+                f"{declare.__name__:11} {name:9} {counts}  "
+                f"p = {stats.chisquare(counts).pvalue:.3f}",
                 flush=True,
             )

@@ -22,6 +22,7 @@ if __name__ == "__main__":
             result = fit(build(), seed, latent=latent)
             verdict = "ok" if result.rhat <= 1.01 and result.ess >= 800 else "FAILED"
             print(
-                f"{name:14} seed {seed}  R-hat {result.rhat:.4f}  ESS {result.ess:5.0f}  {result.seconds:5.1f} s  {verdict}",
+                f"{name:14} seed {seed}  R-hat {result.rhat:.4f}  ESS {result.ess:5.0f}  "
+                f"{result.seconds:5.1f} s  {verdict}",
                 flush=True,
             )

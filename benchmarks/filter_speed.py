@@ -18,7 +18,7 @@ def cases():
     """Each model with its point, its length and its rivals, which are functions of the count."""
     rng = np.random.default_rng(0)
     for name, (loop, y, _, u, natural, _) in plain.WORKLOADS.items():
-        rivals = {"plain": lambda n, run=partial(loop, y, u): partial(run, n, rng)}
+        rivals = {"plain": lambda n, loop=loop, y=y, u=u: partial(loop, y, u, n, rng)}
         rivals |= (
             {"pypomp": partial(peers.pomp_filter, name)}
             if name == "flu"

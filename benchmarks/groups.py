@@ -35,11 +35,13 @@ if __name__ == "__main__":
             latent=["z"],
             sample_options={"compute_convergence_checks": False},
         )
-        line = f"{groups:6} groups: {1000 / ours.rate:.2f} ms an effective sample, R-hat {ours.rhat:.3f}"
+        line = f"{groups:6} groups: {1000 / ours.rate:.2f} ms an effective sample"
+        line += f", R-hat {ours.rhat:.3f}, {ours.seconds:.0f} s"
         line += f", {previous / ours.rate:.1f}-fold" if previous else ""
         if groups == 1000:
             rate, count = textbook.ess_per_second(model, ours.idata, ["z"], seconds=20)
             peer = nutpie(logistic(groups, centred=False), ["beta", "sigma"]).rate
-            line += f"; textbook at N={count} {ours.rate / rate:.0f}x dearer; nutpie {ours.rate / peer:.1f}x dearer"
+            line += f"; textbook at N={count} {ours.rate / rate:.0f}x dearer"
+            line += f"; nutpie {ours.rate / peer:.1f}x dearer"
         print(line, flush=True)
         previous = ours.rate

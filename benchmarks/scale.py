@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import models
@@ -56,9 +57,12 @@ def panel(units, length, own=False):
             np.arange(length),
         )
         x = pymc_pmmh.MarkovProcess(
-            "x", pm.Normal.dist(), lambda x, unit: pm.Normal.dist(rho[unit * own] * x, sigma[unit * own]),
-            panel="town", dims=("town", "time"),
-        )  # fmt: skip
+            "x",
+            pm.Normal.dist(),
+            lambda x, unit: pm.Normal.dist(rho[unit * own] * x, sigma[unit * own]),
+            panel="town",
+            dims=("town", "time"),
+        )
         pm.Poisson(
             "y",
             pm.math.exp(level + x + sine * np.sin(t / 3) + cosine * np.cos(t / 3)),
@@ -85,7 +89,8 @@ def growth():
     tracemalloc.start()
     trace, _ = timed(lambda: likelihood.paths(estimate))
     print(
-        f"tracing 20,000 times of 10,000 particles: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB, {trace / run:.1f} runs",
+        f"tracing 20,000 times of 10,000 particles: "
+        f"{tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB, {trace / run:.1f} runs",
         flush=True,
     )
     tracemalloc.stop()
@@ -99,41 +104,41 @@ def towns():
         )
         moves = float(result.idata.sample_stats.moves.sum())
         print(
-            f"{units:2} towns of 5 parameters: smallest ESS {result.ess:.0f}, {result.ess / moves:.3f} a sweep, {result.seconds:.0f} s",
+            f"{units:2} towns of 5 parameters: smallest ESS {result.ess:.0f}, "
+            f"{result.ess / moves:.3f} a sweep, {result.seconds:.0f} s",
             flush=True,
         )
 
 
+def functions_on_volatility(length):
+    compile_for(model := models.volatility(models.simulated_returns(length)))
+    result, quiet = fit(model), {"model": model, "progressbar": False, "random_seed": 1}
+    idata = result.idata
+    pymc_pmmh.forecast(idata, 1, **quiet)
+    pymc_pmmh.plot_states(idata, model=model)
+    calls = {
+        pymc_pmmh.evidence: ((), quiet),
+        pymc_pmmh.lfo: ((length // 2,), quiet),
+        pymc_pmmh.forecast: ((20,), quiet),
+        pymc_pmmh.diagnose: ((), quiet),
+        pymc_pmmh.replay: ((0, 0), {"model": model}),
+        pymc_pmmh.plot_states: ((), {"model": model}),
+        pymc_pmmh.plot_estimator: ((), quiet),
+        pymc_pmmh.resume: ((1000,), quiet | {"cores": 1}),
+    }
+    print(f"volatility of {length} times: a fit takes {result.seconds:.1f} s")
+    for function, (args, options) in calls.items():
+        seconds, answer = timed(partial(function, idata, *args, **options))
+        note = f"(standard error {answer.se:.3f})" if function is pymc_pmmh.evidence else ""
+        print(f"  {function.__name__:15} {seconds / result.seconds:.2f} fits", note, flush=True)
+
+
 def functions():
-    for length in (100, 750):
-        compile_for(model := models.volatility(models.simulated_returns(length)))
-        result, quiet = fit(model), {"model": model, "progressbar": False, "random_seed": 1}
-        idata = result.idata
-        pymc_pmmh.forecast(idata, 1, **quiet)
-        calls = {
-            "evidence": lambda: pymc_pmmh.evidence(idata, **quiet).se,
-            "lfo": lambda: pymc_pmmh.lfo(idata, length // 2, **quiet).n_refits,
-            "forecast": lambda: pymc_pmmh.forecast(idata, 20, **quiet) and None,
-            "diagnose": lambda: pymc_pmmh.diagnose(idata, **quiet).ok,
-            "replay": lambda: pymc_pmmh.replay(idata, 0, 0, model=model) and None,
-            "plot_states": lambda: pymc_pmmh.plot_states(idata, model=model) and None,
-            "plot_estimator": lambda: pymc_pmmh.plot_estimator(idata, **quiet) and None,
-            "resume": lambda: pymc_pmmh.resume(idata, 1000, cores=1, **quiet) and None,
-        }
-        print(f"volatility of {length} times: a fit takes {result.seconds:.1f} s")
-        for name, call in calls.items():
-            seconds, note = timed(call)
-            print(
-                f"  {name:15} {seconds / result.seconds:.2f} fits",
-                "" if note is None else f"({note:.3g})",
-                flush=True,
-            )
+    functions_on_volatility(100)
+    functions_on_volatility(750)
     result = fit(model := models.cbpp(), latent=["z"])
-    seconds, _ = timed(
-        lambda: pymc_pmmh.compute_group_log_likelihood(
-            result.idata, model=model, latent=["z"], progressbar=False
-        )
-    )
+    compute = partial(pymc_pmmh.compute_group_log_likelihood, latent=["z"], progressbar=False)
+    seconds, _ = timed(lambda: compute(result.idata, model=model))
     print(f"compute_group_log_likelihood on cbpp: {seconds / result.seconds:.2f} fits")
 
 

@@ -91,9 +91,12 @@ def double_well(rng):
         pm.LogNormal("noise", -1.5, 0.5),
     )
     path = MarkovProcess(
-        "x", pm.Normal.dist(), lambda x, dt: x + pull * (x - x**3) * dt + push * pt.sqrt(dt) * pm.Normal.dist(),
-        times=np.arange(100) / 2, max_dt=0.1,
-    )  # fmt: skip
+        "x",
+        pm.Normal.dist(),
+        lambda x, dt: x + pull * (x - x**3) * dt + push * pt.sqrt(dt) * pm.Normal.dist(),
+        times=np.arange(100) / 2,
+        max_dt=0.1,
+    )
     pm.Normal("y", path, noise, observed=y)
 
 
@@ -131,8 +134,9 @@ if __name__ == "__main__":
         rate, count = textbook.ess_per_second(model, ours.idata, seconds=6)
         stats = ours.idata.sample_stats.isel(draw=-1)
         print(
-            f"{declare.__name__:20} ours {ours.rate:.0f}/s ({ours.seconds:.0f} s, R-hat {ours.rhat:.3f}, "
-            f"N {stats.num_particles.values}, moves {stats.moves.values}, guides {stats.u_tuning.values[:, 1].sum():.0f}/4)  "
+            f"{declare.__name__:20} ours {ours.rate:.0f}/s ({ours.seconds:.0f} s, "
+            f"R-hat {ours.rhat:.3f}, N {stats.num_particles.values}, "
+            f"moves {stats.moves.values}, guides {stats.u_tuning.values[:, 1].sum():.0f}/4)  "
             f"textbook {rate:.1f}/s (N {count})  {ours.rate / rate:.1f}x",
             flush=True,
         )

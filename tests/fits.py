@@ -29,7 +29,7 @@ def assert_mean(draws, exact, precision=np.inf):
 
 
 def assert_marginal(draws, grid, weights, precision=0.03):
-    """The 2%, 50% and 98% quantiles of a density on a fine grid cut off their share of the draws."""
+    """The exact 2%, 50% and 98% quantiles, from a fine grid, cut off their share of the draws."""
     for level in (0.02, 0.5, 0.98):
         quantile = np.interp(level, np.cumsum(weights) - weights / 2, grid)
         assert_mean(np.asarray(draws) < quantile, level, precision)

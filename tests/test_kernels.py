@@ -159,3 +159,9 @@ def test_offspring_counts_are_unbiased():
 @pytest.mark.parametrize("other", [0.0, -np.inf])
 def test_a_bad_log_weight_spoils_the_total(bad, other):
     assert np.isnan(resample(np.array([other, bad, other]), 0.5, 3)[1])
+
+
+def test_normal_quantile_of_a_log_probability():
+    quantile, levels = njit(lambda y: elementary.ndtriexp(y)), -np.logspace(-17, 5, 500)
+    levels = np.r_[levels, 0, -np.inf, np.nan]
+    np.testing.assert_allclose([quantile(y) for y in levels], special.ndtri_exp(levels), atol=1e-9)

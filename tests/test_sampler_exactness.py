@@ -1,4 +1,4 @@
-"""The chain's draws follow the exact posterior, however few the particles and whatever the levers."""
+"""Draws follow the exact posterior, however few the particles and whatever the levers."""
 
 import itertools
 
@@ -118,7 +118,7 @@ def test_a_bad_twist_is_still_unbiased(length):
     [good] = likelihood.guided_at(theta, 16)
     assert good.reference is not None
     run = likelihood.filters[0].start(theta, Settings(16, Reference(theta, good.reference.moments)))
-    # Shift and stretch the outlook and the steering. The last two columns must fit the last but two.
+    # Scramble q, Q, v and V: the outlook and the steering.
     run.twist.coefficients[:, 3:7] *= np.random.default_rng(0).uniform(-1, 2, (length, 4))
 
     def loglik(point, random_seed):

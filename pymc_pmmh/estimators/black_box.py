@@ -33,7 +33,7 @@ class BlackBox:
         units: range,
         with_path: bool,
     ) -> Factors:
-        point = self.parameters.to_point(theta)
+        point: Any = self.parameters.to_point(theta)
         if is_jitted(self.function):
             point = _as_record(point)
         result = self.function(point, np.random.default_rng(int(seeds[0])))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_pmmh.estimators.failure import explain_failure
 from pymc_pmmh.estimators.protocol import Factors, Settings
 from pymc_pmmh.estimators.run import UNTWISTED, Run
 from pymc_pmmh.graph.parameters import Parameters
@@ -27,6 +28,7 @@ class Filter:
         self.system = build_system(part, parameters)
         self.name, self.units, self.is_iid = self.system.name, self.system.units, self.system.is_iid
         self._run: tuple[Settings, Run] | None = None
+        self._ready: tuple[Run, bytes, range] | None = None
 
     def readers(self) -> tuple[np.ndarray, np.ndarray]:
         return self.system.lowest_reader, self.system.highest_reader
@@ -52,6 +54,9 @@ class Filter:
         if self._run is None or self._run[0] != settings:
             self._run = settings, self._new_run(settings)
         run = self._run[1]
+        if (ready := (run, theta.tobytes(), units or range(self.units))) == self._ready:
+            return run
+        self._ready = None  # In case of an interrupt.
         run.system.env.fill(run.plan.env, theta)
         if settings.reference is not None:
             (fit, arguments), units = self._fit, units or range(self.units)
@@ -65,6 +70,7 @@ class Filter:
                 *arguments,
                 run.twist.coefficients,
             )
+        self._ready = ready
         return run
 
     def _new_run(self, settings: Settings) -> Run:
@@ -143,48 +149,4 @@ class Filter:
         return tuple(dims[a] for a in latent.unit_axes), tuple(dims[a] for a in latent.time_axes)
 
     def explain(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, unit: int) -> str:
-        run = self.start(theta, settings)
-        system, memory = run.system, run.memory(2)
-        log_z, offset = run.advance(memory, unit, seeds[unit], 0, run.lengths[unit])
-        frame, step = (
-            memory.frames[offset % 2, :, : run.particles],
-            run.plan.first_step[unit] + offset,
-        )
-        time = int(np.searchsorted(system.timeline.kept[unit], step))
-        places = [f"{'group' if self.is_iid else 'series'} {unit}"] * (self.units > 1)
-        places += [f"time {system.timeline.times[unit, time]:g} (position {time})"] * (
-            not self.is_iid
-        )
-        place = ", ".join(places) or "its only group"
-        broken = np.isnan(frame[: system.size]) & (frame[-1] != -np.inf)
-        if broken.any():
-            components = np.flatnonzero(broken.any(axis=1))
-            names = [
-                rv.name
-                for rv, cells in system.cells.items()
-                if np.isin(cells.component, components).any()
-            ]
-            return (
-                f"the state {names or self.name} became NaN on the way to {place}. Look in `init` and the "
-                "transition for a negative rate or scale, a negative or fractional count, a "
-                "probability outside [0, 1], an index out of range, or a NaN covariate"
-            )
-        data = []
-        for rows in system.rows:
-            if len(here := rows.flat[(rows.unit == unit) & (rows.time == time)]):
-                shown = rows.term.data
-                values = (
-                    ""
-                    if shown is None
-                    else shown.reshape(np.size(rows.term.present), -1)[here[:5]].squeeze()
-                )
-                data.append(f"'{rows.term.name}' {values}".strip())
-        if np.isnan(log_z):
-            state = frame[: system.size, np.argmax(~(frame[-1] < np.inf))]
-            return f"the log density of {', '.join(data)} is NaN or +inf at {place}, where {self.name} is {state}"
-        state = frame[: system.size, 0]
-        return (
-            f"none of {run.particles} particles of {self.name} could explain {', '.join(data)} at {place}, "
-            f"where a typical state was {state}. Give those data some chance under every state, "
-            "for instance by a small background rate"
-        )
+        return explain_failure(self.start(theta, settings), unit, seeds[unit])

@@ -70,7 +70,7 @@ def costs(estimator: Filter, twisted: bool) -> tuple[float, float]:
     system = (twisted and estimator.guided_system) or estimator.system
     (moves, data), size, noises = system.costs, system.size, system.noises
     steps, rows = len(system.plan.moves), len(system.plan.terms)
-    fixed, each = 80 * steps + 15 * rows, moves + data + steps * (2.2 + 2.4 * noises + 0.4 * size)
+    fixed, each = 80.0 * steps + 15 * rows, moves + data + steps * (2.2 + 2.4 * noises + 0.4 * size)
     if twisted:
         stencil = moves * (1 + 2 * (size + noises)) + data * (2 + size * (size + 1))
         fixed = 2.5 * fixed + stencil + steps * (size**2 * (size + noises) + 20 * (size + noises))

@@ -64,19 +64,19 @@ class Likelihood:
         if estimator is not None:
             if self.filters:
                 raise ValueError(
-                    f"`estimator` takes the place of the filter, but the model has {self.filters[0].name} "
-                    "to integrate out. Leave that variable and its data out of the model."
+                    f"`estimator` takes the place of the filter, but the model has "
+                    f"{self.filters[0].name} to integrate out. Leave it and its data out."
                 )
             self.estimators = [BlackBox(estimator, self.parameters)]
         elif latent is None and not self.filters:
             raise ValueError(
-                "The model has no MarkovProcess. Name the variables to integrate out in `latent`, or "
-                "give an `estimator`. If there is nothing to integrate out, pass `latent=[]`."
+                "The model has no MarkovProcess. Name the variables to integrate out in `latent`, "
+                "or give an `estimator`. If there is nothing to integrate out, pass `latent=[]`."
             )
         ends = np.cumsum([0, *(e.units for e in self.estimators)]).tolist()
         self.spans = [slice(*pair) for pair in pairwise(ends)]
         self.units = ends[-1]
-        self.is_iid = np.repeat([e.is_iid for e in self.estimators], np.diff(ends)).astype(bool)
+        self.is_iid = np.array([e.is_iid for e in self.estimators for _ in range(e.units)], bool)
 
     @cached_property
     def _exact(self) -> Callable[..., Any]:
@@ -92,7 +92,8 @@ class Likelihood:
         return learnt or self.plain(particles)
 
     def new_seeds(self, rng: np.random.Generator) -> np.ndarray:
-        return (rng.bit_generator.random_raw(self.units) >> np.uint64(1)).view(np.int64)
+        # Several times faster than `rng.integers`, which shows in a move that takes 100 µs.
+        return (np.asarray(rng.bit_generator.random_raw(self.units)) >> 1).view(np.int64)
 
     def estimate(
         self, theta: np.ndarray, seeds: np.ndarray, tuning: Tuning, with_path: bool = False
@@ -145,13 +146,15 @@ class Likelihood:
             lineage = factors.lineage
             if lineage is None:
                 lineage = f.start(estimate.theta, settings).trace(estimate.seeds[span]).lineage
+            assert lineage is not None
             paths.update(f.paths(lineage))
         return paths
 
     def explain(self, estimate: Estimate) -> str:
         """Why an estimate is zero or NaN."""
         failed = np.isnan if np.isnan(estimate.log_z) else np.isneginf
-        cause = f"the log density of {[term.name for term in self.structure.exact_terms]} is {estimate.exact}"
+        exact = [term.name for term in self.structure.exact_terms]
+        cause = f"the log density of {exact} is {estimate.exact}"
         for estimator, span, settings, factors in zip(
             self.estimators, self.spans, estimate.tuning, estimate.factors, strict=True
         ):

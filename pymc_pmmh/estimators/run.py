@@ -64,7 +64,7 @@ class Run:
     def estimate(
         self, seeds: np.ndarray, units: range, with_path: bool, columns: int = 0
     ) -> Factors:
-        """Some units' factors. A lineage has a column for each component of the state, or `columns`."""
+        """Some units' factors. A lineage has the state, or the first `columns` rows of frames."""
         steps, log_z, picks = (
             len(self.plan.moves),
             np.zeros(len(seeds)),

@@ -31,7 +31,7 @@ TOO_LARGE = (
 VECTORISED = {
     "exp": 1.0, "expm1": 1.0, "log": 1.2, "log1p": 1.6, "log1mexp": 4.0, "softplus": 2.6,
     "sigmoid": 1.3, "tanh": 1.4, "power": 2.6, "gammaln": 4.0, "erf": 3.0, "erfc": 2.6,
-    "erfcx": 2.6,
+    "erfcx": 2.6, "ndtriexp": 15.0,
 }  # fmt: skip
 LIBM = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "arcsinh",
         "arccosh", "arctanh")  # fmt: skip

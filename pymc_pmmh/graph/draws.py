@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import normal_lcdf
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
@@ -119,9 +118,12 @@ def _truncated_normal(batch: Shape, mu: Any, sigma: Any, lower: Any, upper: Any)
     # Mirrored into the lower tail, where log probabilities keep their precision.
     sign = pt.switch(lower - mu > mu - upper, -1.0, 1.0)
     a, b = sign * (lower - mu) / sigma, sign * (upper - mu) / sigma
-    low, high = normal_lcdf(0, 1, pt.minimum(a, b)), normal_lcdf(0, 1, pt.maximum(a, b))
+    ends = pt.minimum(a, b), pt.minimum(pt.maximum(a, b), 9.0)  # Nothing lies beyond 9.
+    low, high = (pt.log(pt.erfcx(-x / np.sqrt(2)) / 2) - x**2 / 2 for x in ends)
     u = _uniform(batch)
-    draw = mu + sign * sigma * pt.ndtri_exp(high + pt.log(u + (1 - u) * pt.exp(low - high)))
+    draw = mu + sign * sigma * pt.ndtri_exp(
+        pt.minimum(high + pt.log(u + (1 - u) * pt.exp(low - high)), -1e-17)
+    )
     return _valid((sigma > 0) & (lower < upper), pt.clip(draw, lower, upper))
 
 

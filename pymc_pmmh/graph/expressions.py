@@ -115,6 +115,12 @@ def apply(op: str, *operands: Any) -> Expr:
         return first * apply("exp", -last.args[0])
     if op == "gt" and first.op == "exp" and last.equals(0):
         return apply("gt", first.args[0], LOG_OF_SMALLEST)
+    if op == "switch" and args[1].op == last.op in ("neg", "softplus", "log"):
+        return apply(last.op, switch(first, args[1].args[0], last.args[0]))  # One call, not two.
+    if first.op == "sigmoid" and (
+        (op == "le" and last.equals(1)) or (op == "ge" and last.equals(0))
+    ):
+        return apply("eq", first.args[0], first.args[0])  # A check that only NaN can fail.
     if op == "power" and last.op == "constant":
         return _fixed_power(first, last.value)
     return Expr(op, args)

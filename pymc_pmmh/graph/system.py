@@ -173,7 +173,8 @@ class System:
         return UnitsMixedError(
             f"An element of '{name}' depends on more than one group or series of {self.name}, so "
             "the likelihood does not factor. Of crossed effects, keep one in `latent` and leave "
-            "the others as parameters; series that interact belong in one vector state."
+            "the others as parameters; series that interact belong in one vector state. Select effects as "
+            "`z[group]` or `Z @ z`."
         )
 
     @cached_property

@@ -42,7 +42,7 @@ def _invert(out: Any, mass: Any, rise: Any, fall: Any, count: int, key: int) -> 
     # The bound only ends a search that rounding has left short of 1: the mass there is below 1e-30.
     for k in range(0, 4 * int(INVERSION_LIMIT), 4):
         a, b, c, d = 1.0 / (k + 1), 1.0 / (k + 2), 1.0 / (k + 3), 1.0 / (k + 4)
-        searching = 0
+        searching = np.int64(0)
         for i in range(count):
             p, u, passed = mass[i], left[i], 0.0
             for inverse in (a, b, c, d):
@@ -165,7 +165,7 @@ _reject_binomial, _reject_poisson, _reject_gamma = map(_rejection, (BINOMIAL, PO
 @routine
 def binomial(out: Any, n: Any, p: Any, count: int, key: int) -> None:
     rare, mass, rise, fall = stack(LANES), stack(LANES), stack(LANES), stack(LANES)
-    any_small = any_large = 0
+    any_small = any_large = np.int64(0)
     for i in range(count):
         rare[i] = q = where(p[i] > 0.5, 1.0 - p[i], p[i])
         valid = (q >= 0.0) & (n[i] >= 0.0) & (n[i] <= 2.0**53) & (np.floor(n[i]) == n[i])
@@ -191,7 +191,7 @@ def binomial(out: Any, n: Any, p: Any, count: int, key: int) -> None:
 @routine
 def poisson(out: Any, mean: Any, count: int, key: int) -> None:
     mass, fall = stack(LANES), stack(LANES)
-    any_large = 0
+    any_large = np.int64(0)
     for i in range(count):
         valid = (mean[i] >= 0.0) & (mean[i] <= 2.0**62)
         large = valid & (mean[i] >= INVERSION_LIMIT)

@@ -19,7 +19,9 @@ def _economised(series: list[float], low: float, high: float, terms: int) -> tup
     """Shorten a power series on an interval by dropping its highest Chebyshev polynomials."""
     power = np.polynomial.Polynomial
     tail = power([0] * terms + series[terms:]).convert([low, high], np.polynomial.Chebyshev)
-    return tuple((series[:terms] + tail.truncate(terms).convert(kind=power).coef).tolist())
+    return tuple(
+        (tail.truncate(terms).convert(kind=power).coef + np.array(series[:terms])).tolist()
+    )
 
 
 EXP_SERIES = _economised([1 / math.factorial(k) for k in range(2, 16)], -0.347, 0.347, 10)
@@ -44,7 +46,7 @@ ERFCX_SERIES = (
 
 @inline
 def _reduce(x: float) -> tuple[float, float, float]:
-    """Return r, a and b with exp(x) = (1 + r) a b. Two powers of 2 reach subnormals and infinity."""
+    """Return r, a and b with exp(x) = (1 + r) a b. Two factors reach subnormals and infinity."""
     x = where(x > 710.0, 710.0, x)
     shifted = x * (1 / math.log(2)) + (ROUNDER + 2046)
     k, bits = shifted - (ROUNDER + 2046), to_bits(shifted)
@@ -174,3 +176,22 @@ def erf(x: float) -> float:
     return where(
         abs(x) < 0.5, x * polynomial(x * x, ERF_SERIES), math.copysign(1.0 - erfc(abs(x)), x)
     )
+
+
+@inline
+def ndtriexp(y: float) -> float:
+    """The normal quantile of probability exp(y), to about 1e-10.
+
+    Halley's method takes one step from the first guess of Abramowitz and Stegun's 26.2.23.
+    """
+    upper = y > -math.log(2)
+    tail = where(upper, log(-expm1(y)), y)
+    t = math.sqrt(-2.0 * tail)
+    x = t - polynomial(t, (2.515517, 0.802853, 0.010328)) / polynomial(
+        t, (1.0, 1.432788, 0.189269, 0.001308)
+    )
+    scaled = erfcx(x * math.sqrt(0.5))
+    hazard = math.sqrt(2 / math.pi) / scaled
+    step = (log(0.5 * scaled) - 0.5 * x * x - tail) / hazard
+    x = where(t < np.inf, x + step / (1.0 + 0.5 * step * (hazard - x)), t)
+    return where(upper, x, -x)

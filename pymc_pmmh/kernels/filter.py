@@ -49,7 +49,7 @@ class Twist(NamedTuple):
 class Memory(NamedTuple):
     """Room for a run. Step s uses slot s modulo the depth, so depth 2 keeps no history."""
 
-    count: int  # Of particles. Further columns are padding of weight zero.
+    particles: int  # Further columns are padding of weight zero.
     frames: np.ndarray
     parents: np.ndarray
     spare: np.ndarray  # Three more frames.
@@ -77,7 +77,7 @@ def weigh(plan: Plan, step: int, frame: np.ndarray) -> None:
 
 @reduction
 def _has_live_nan(frame: np.ndarray, size: int) -> bool:
-    found, log_weights = 0, frame[-1]
+    found, log_weights = np.int64(0), frame[-1]
     for component in range(size):
         values = frame[component]
         for i in range(values.size):
@@ -90,8 +90,8 @@ def _run(
     plan: Plan, twist: Twist, memory: Memory, unit: int, seed: int, start: int, stop: int,
     log_z: float, report: np.ndarray,
 ) -> tuple[float, int]:  # fmt: skip
-    count, size, weights = memory.count, plan.size, memory.weights
-    depth, rows, width = memory.frames.shape
+    count, size, weights = memory.particles, plan.size, memory.weights
+    depth, rows, _ = memory.frames.shape
     first, twisted = plan.first_step[unit], twist.coefficients.size > 0
     resampled, outlook, chosen = memory.spare[0], memory.spare[1], memory.spare[2]
     slot = (start - 1) % depth
@@ -175,7 +175,7 @@ def advance(
 
 @entry
 def backtrack(memory: Memory, start: int, stop: int, particle: int, lineage: np.ndarray) -> int:
-    """Write a particle's ancestry into `lineage[start:stop]`, and return its ancestor before that."""
+    """Write a particle's ancestry into `lineage[start:stop]`, and return its earlier ancestor."""
     depth = memory.frames.shape[0]
     slot = (stop - 1) % depth
     for offset in range(stop - 1, start - 1, -1):

@@ -157,7 +157,18 @@ def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
     return types.float64(types.float64, coefficients), emit
 
 
+@intrinsic
+def _copy_vector(_: Any, values: Any, out: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.VectorType(ir.DoubleType(), VECTOR).as_pointer()
+        source, target = (builder.bitcast(pointer, kind) for pointer in args)
+        builder.store(builder.load(source, align=8), target, align=8)
+
+    return types.void(values, out), emit
+
+
 @inline
 def store(values: Any, out: Any, count: int) -> None:
-    for i in range(count):
-        out[i] = values[i]
+    """Copy whole vectors: a vector load that follows scalar stores has to wait for them."""
+    for i in range(0, count, VECTOR):
+        _copy_vector(shift(values, i), shift(out, i))

@@ -1,7 +1,7 @@
 """Counter-based random numbers: each is a pure function of a key and a position.
 
 The generator is SplitMix64 (Steele, Lea and Flood, 2014), whose n-th output needs no earlier one.
-An output also serves as the key of a further stream, which gives the tree seed, step, site, particle.
+An output can key a further stream, which gives the tree of seed, step, site and particle.
 """
 
 import math

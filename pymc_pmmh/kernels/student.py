@@ -61,7 +61,7 @@ def draw(mixture: Components, key: int, out: np.ndarray) -> None:
 
 @routine
 def _far_side(mixture: Components, x: np.ndarray, towards: np.ndarray) -> float:
-    """The mass beyond the centre as seen from x. `towards` gets the normal of the dividing plane."""
+    """The mass beyond the centre as seen from x. `towards` gets the dividing normal."""
     centre, nu, mass = mixture.means[0], mixture.freedom, 0.0
     for i in range(x.size):
         towards[i] = 0.0
@@ -86,7 +86,7 @@ def _far_side(mixture: Components, x: np.ndarray, towards: np.ndarray) -> float:
 def draw_across(
     mixture: Components, x: np.ndarray, key: int, out: np.ndarray, work: np.ndarray
 ) -> float:
-    """Draw from the half of the mixture across its centre from x, and return the log Hastings ratio.
+    """Draw from the half of the mixture across its centre from x. Return the log Hastings ratio.
 
     Being across from each other is a symmetric relation, so the move can be reversed.
     """

@@ -118,28 +118,113 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
             out[i, j] = total
 
 
+@inline
+def _linearise(
+    after: np.ndarray, here: np.ndarray, logged: np.ndarray, A: np.ndarray, B: np.ndarray,
+    m: np.ndarray, offsets: np.ndarray,
+) -> None:  # fmt: skip
+    """From the moved stencil: the state is about m + A (previous state) + B e, all standardised."""
+    d, k = B.shape
+    for i in range(d):
+        moved, scale = after[i], here[i, 2]
+        if logged[i]:
+            for point in range(moved.size):
+                moved[point] = log(moved[point])
+        offsets[i] = here[i, 0] * scale
+        for j in range(d + k):
+            slope = (moved[1 + 2 * j] - moved[2 + 2 * j]) * scale * (0.5 / REACH)
+            slope = slope if math.isfinite(slope) else 0.0
+            if j < d:
+                A[i, j] = slope
+            else:
+                B[i, j - d] = slope * here[j, 2]
+                offsets[i] += B[i, j - d] * here[j, 0]
+        m[i] = moved[0] * scale - offsets[i] if math.isfinite(moved[0]) else 0.0
+
+
+@inline
+def _integrate_noise(
+    p: np.ndarray, P: np.ndarray, B: np.ndarray, PB: np.ndarray, L: np.ndarray, v: np.ndarray,
+    V: np.ndarray,
+) -> None:  # fmt: skip
+    """Fill L, v = L⁻¹B'p and V = L⁻¹B'P a row at a time. Then p and P become q and Q."""
+    d, k = B.shape
+    _multiply(P, B, PB)
+    for j in range(k):
+        for c in range(k):
+            total = 1.0 if c == j else 0.0
+            for i in range(d):
+                total += B[i, j] * PB[i, c]
+            for b in range(min(c, j)):
+                total -= L[j, b] * L[c, b]
+            if c == j:
+                L[j, j] = 1.0 / math.sqrt(max(total, 1.0))
+            else:
+                L[j, c] = total * L[c, c] if c < j else 0.0
+        v[j] = 0.0
+        for i in range(d):
+            v[j] += B[i, j] * p[i]
+            V[j, i] = PB[i, j]
+            for c in range(j):
+                V[j, i] -= L[j, c] * V[c, i]
+            V[j, i] *= L[j, j]
+        for c in range(j):
+            v[j] -= L[j, c] * v[c]
+        v[j] *= L[j, j]
+    for j in range(k):
+        for i in range(d):
+            p[i] -= V[j, i] * v[j]
+            for c in range(d):
+                P[i, c] -= V[j, i] * V[j, c]
+
+
+@inline
+def _step_back(
+    p: np.ndarray, P: np.ndarray, A: np.ndarray, m: np.ndarray, work: np.ndarray
+) -> None:
+    """Turn q and Q into the p and P of the previous state."""
+    for i in range(p.size):
+        work[0, i] = p[i]
+        for c in range(p.size):
+            work[0, i] -= P[i, c] * m[c]
+    for i in range(p.size):
+        p[i] = 0.0
+        for c in range(p.size):
+            p[i] += A[c, i] * work[0, c]
+    _multiply(P, A, work)
+    _multiply(A.T, work, P)
+
+
+@inline
+def _append(values: np.ndarray, out: np.ndarray, start: int) -> int:
+    for value in values.flat:
+        out[start] = value
+        start += 1
+    return start
+
+
 @cache
 def fitter(d: int, k: int) -> Any:
     """The fit for a state of size d and k noises. Fixed sizes let LLVM unroll the algebra."""
-    ends = np.cumsum([math.prod(shape) for shape in layout(d, k).values()]).tolist()
-    at_scale, at_offset, at_q, at_Q, at_v, at_V, at_L, at_defence, _ = ends
 
     @entry
     def fit(
-        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, defence: float, logged: np.ndarray,
-        move_points: np.ndarray, data_points: np.ndarray, before: np.ndarray, after: np.ndarray,
-        probe: np.ndarray, coefficients: np.ndarray,
+        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, defence: float,
+        logged: np.ndarray, move_points: np.ndarray, data_points: np.ndarray, before: np.ndarray,
+        after: np.ndarray, probe: np.ndarray, coefficients: np.ndarray,
     ) -> None:  # fmt: skip
-        p, m, B, PB = stack_array(d), stack_array(d), stack_array(d, k), stack_array(d, k)
-        P, A, work = stack_array(d, d), stack_array(d, d), stack_array(d, d)
+        p, m, offsets, v = stack_array(d), stack_array(d), stack_array(d), stack_array(k)
+        P, A, work, L = stack_array(d, d), stack_array(d, d), stack_array(d, d), stack_array(k, k)
+        B, PB, V = stack_array(d, k), stack_array(d, k), stack_array(k, d)
         for unit in range(start, stop):
             first, last = plan.first_step[unit], plan.first_step[unit + 1]
+            _forget(p, P)
             for step in range(last - 1, first - 1, -1):
-                here, out = reference[step], coefficients[step]
-                has_data = plan.first_term[step + 1] > plan.first_term[step]
-                if step == last - 1 or (has_data and not look_ahead):
-                    _forget(p, P)
-                if has_data:
+                here, previous = reference[step], reference[max(step - 1, first)]
+                move, out = plan.moves[step], coefficients[step]
+                if plan.first_term[step + 1] > plan.first_term[step]:
+                    if not look_ahead:
+                        _forget(p, P)
                     for i in range(d):
                         _place(probe[i], data_points[i], here[i], logged[i])
                     fill(probe[-1], 0.0)
@@ -147,89 +232,29 @@ def fitter(d: int, k: int) -> Any:
                     _add_data(probe[-1], p, P, work, d)
 
                 for i in range(d):
-                    _place(before[i], move_points[i], reference[max(step - 1, first), i], logged[i])
+                    _place(before[i], move_points[i], previous[i], logged[i])
+                    out[k + i] = here[i, 2]
                 for j in range(k):
                     _place(after[d + j], move_points[d + j], here[d + j], False)
                     out[j] = here[d + j, 0]
-                call(
-                    plan.moves[step, QUIET_MOVE],
-                    plan.env,
-                    plan.moves[step, QUIET_ROW],
-                    before,
-                    after,
-                    0,
-                )
-                for i in range(d):
-                    moved = after[i]
-                    if logged[i]:
-                        for point in range(moved.size):
-                            moved[point] = log(moved[point])
-                    scale, offset = here[i, 2], here[i, 0] * here[i, 2]
-                    for j in range(d + k):
-                        slope = (moved[1 + 2 * j] - moved[2 + 2 * j]) * scale * (0.5 / REACH)
-                        slope = slope if math.isfinite(slope) else 0.0
-                        if j < d:
-                            A[i, j] = slope
-                        else:
-                            B[i, j - d] = slope = slope * here[j, 2]
-                            offset += slope * here[j, 0]
-                    out[at_scale + i], out[at_offset + i] = scale, offset
-                    m[i] = moved[0] * scale - offset if math.isfinite(moved[0]) else 0.0
+                call(move[QUIET_MOVE], plan.env, move[QUIET_ROW], before, after, 0)
+                _linearise(after, here, logged, A, B, m, offsets)
+                _integrate_noise(p, P, B, PB, L, v, V)
 
-                _multiply(P, B, PB)
-                determinant = 1.0
-                for j in range(k):  # Row j of L, then of v = L⁻¹B'p and of V = L⁻¹B'P.
-                    L = at_L + j * k
-                    for c in range(j + 1):
-                        total = 1.0 if c == j else 0.0
-                        for i in range(d):
-                            total += B[i, j] * PB[i, c]
-                        for b in range(c):
-                            total -= out[L + b] * out[at_L + c * k + b]
-                        if c < j:
-                            out[L + c] = total * out[at_L + c * k + c]
-                        else:
-                            root = math.sqrt(max(total, 1.0))
-                            out[L + j] = 1.0 / root
-                            determinant *= root if j < plan.gaussians else 1.0
-                    total = 0.0
-                    for i in range(d):
-                        total += B[i, j] * p[i]
-                        entry_of_V = PB[i, j]
-                        for c in range(j):
-                            entry_of_V -= out[L + c] * out[at_V + c * d + i]
-                        out[at_V + j * d + i] = entry_of_V * out[L + j]
-                    for c in range(j):
-                        total -= out[L + c] * out[at_v + c]
-                    out[at_v + j] = total * out[L + j]
-                    for i in range(d):  # Integrating this noise out turns p and P into q and Q.
-                        for c in range(d):
-                            P[i, c] -= out[at_V + j * d + i] * out[at_V + j * d + c]
-                out[at_defence], out[at_defence + 1] = defence, log((1.0 - defence) * determinant)
-
-                for i in range(d):
-                    for j in range(k):
-                        p[i] -= out[at_V + j * d + i] * out[at_v + j]
-                    out[at_q + i] = p[i]
-                    for c in range(d):
-                        out[at_Q + i * d + c] = P[i, c]
-                        p[i] -= P[i, c] * m[c]
-                total = 0.0
-                for column in range(at_defence + 2):
-                    total += abs(out[column])
-                if not total < 1e50:  # The fit has broken down, so this step goes unguided.
+                end = _append(P, out, _append(p, out, _append(offsets, out, k + d)))
+                end = _append(L, out, _append(V, out, _append(v, out, end)))
+                height, size = 1.0 - defence, 0.0
+                for j in range(plan.gaussians):
+                    height /= L[j, j]
+                for column in range(end):
+                    size += abs(out[column])
+                if not size + height < 1e100:  # The fit has broken down: leave this step unguided.
                     fill(out, 0.0)
                     for j in range(k):
-                        out[at_L + j * k + j] = 1.0
-                    out[at_defence], out[at_defence + 1] = defence, log(1.0 - defence)
+                        out[end - 1 - j * (k + 1)] = 1.0
+                    height = 1.0 - defence
                     _forget(p, P)
-                _multiply(P, A, work)
-                _multiply(A.T, work, P)
-                for i in range(d):
-                    m[i] = p[i]
-                for i in range(d):
-                    p[i] = 0.0
-                    for c in range(d):
-                        p[i] += A[c, i] * m[c]
+                out[end], out[end + 1] = defence, log(height)
+                _step_back(p, P, A, m, work)
 
     return fit

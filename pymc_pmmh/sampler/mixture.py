@@ -64,10 +64,9 @@ class Mixture:
         peaks = (
             constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
         )
-        arrays = map(
-            np.ascontiguousarray, (self.weights, self.means, self.roots, self.whiteners, peaks)
-        )
-        return student.Components(*arrays, nu, self.whiteners[0].T @ self.whiteners[0])  # type: ignore[call-arg]
+        precision = self.whiteners[0].T @ self.whiteners[0]
+        means, roots = np.ascontiguousarray(self.means), np.ascontiguousarray(self.roots)
+        return student.Components(self.weights, means, roots, self.whiteners, peaks, nu, precision)
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         student.draw(
@@ -150,7 +149,7 @@ class Mixture:
 def _local_components(
     white: np.ndarray, components: int, effective: float
 ) -> tuple[np.ndarray, ...]:
-    """Expectation–maximisation on whitened draws, from slices across their most skewed direction."""
+    """Expectation–maximisation on whitened draws, from slices along their skew."""
     white = white[:: len(white) // 2000 + 1]
     direction = (white**2).sum(axis=1) @ white
     slices = np.argsort(np.argsort(white @ direction)) * components // len(white)

@@ -104,7 +104,7 @@ class Target:
             estimate = likelihood.estimate(theta, seeds, old.tuning, with_path=True)
         else:
             estimate = likelihood.update(
-                old, theta, None if owner == UNREAD else owner, rng.integers(2**63)
+                old, theta, None if owner == UNREAD else owner, int(rng.integers(2**63))
             )
         return State(position, log_prior, log_jacobian, estimate)
 
@@ -156,7 +156,7 @@ class Target:
             raise ValueError(f"`proposal` returned NaN as its log ratio, from {point}.")
         theta = self.parameters.from_point(point | result[0])
         position = self.parameters.unconstrain(theta)
-        # A value that its transform cannot reach, such as shares that do not sum to 1, has no prior.
+        # A value out of its transform's reach, such as shares that do not sum to 1, has no prior.
         if not np.allclose(self.parameters.constrain(position)[2], theta, rtol=1e-6, atol=1e-9):
             position = np.full_like(position, np.nan)
         return position, theta, log_ratio

@@ -12,11 +12,11 @@ from pymc_pmmh.estimators.protocol import Settings
 
 MOVE_OVERHEAD = 120_000
 """Rough nanoseconds that a move costs beside its filters, its share of storing a draw included."""
-COUNTS = np.unique(16 * np.round(2 ** np.arange(0, 10.7, 0.125))).astype(int)
-"""The particle counts from which warm-up chooses: 16 to about 25,000."""
-RIVAL_PARTICLES = 64
+COUNTS = np.unique([8, *(16 * np.round(2 ** np.arange(0, 10.7, 0.125)))]).astype(int)
+"""The particle counts from which warm-up chooses: 8 to about 25,000."""
+RIVAL_PARTICLES = 256
 """With which the bootstrap filter is tried against a guide that is in use."""
-REPEATS, RECHECKS = 3, 8
+REPEATS, RECHECKS = 4, 8
 GROUPS_FELT = 20
 """With held seeds, noise slows a chain about as much as that of this many groups would."""
 
@@ -52,34 +52,60 @@ def variance(log_z: np.ndarray) -> np.ndarray:
     return np.where(finite.any(axis=0), spread, 10.0)
 
 
+def _upper_variance(log_z: np.ndarray) -> np.ndarray:
+    """Without the lowest quarter, and scaled to be right for a Gaussian.
+
+    An estimate far too high makes the chain stick. One far too low costs only a rejection.
+    """
+    return variance(np.sort(log_z, axis=0)[len(log_z) // 4 :]) / 0.6
+
+
 def measure(
     estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, rng: np.random.Generator
 ) -> Noise:
-    """The noise across some points. The worst is measured afresh, or bad luck would pass for noise."""
-    if len(thetas) == 1:
-        log_z = sample_log_z(estimator, thetas[0], settings, 2 * REPEATS, rng)
-        return Noise(settings, variance(log_z), log_z.sum(axis=1).mean(keepdims=True))
+    """The noise across some points. The worst is measured afresh, as it may be mere bad luck."""
+    repeats = REPEATS if len(thetas) > 1 else RECHECKS
     log_z = np.stack(
-        [sample_log_z(estimator, theta, settings, REPEATS, rng) for theta in thetas], axis=1
+        [sample_log_z(estimator, theta, settings, repeats, rng) for theta in thetas], axis=1
     )
-    by_point = variance(log_z)
-    worst = variance(
-        sample_log_z(estimator, thetas[by_point.sum(axis=1).argmax()], settings, RECHECKS, rng)
-    )
-    # A rare estimate far too low swells the variance, but costs the chain only one rejection.
+    by_point = _upper_variance(log_z)
+    # One wild point is weighed by the recheck, and must not also set the mean.
     ceiling = 8 * np.median(by_point, axis=0)
-    usual = np.minimum(by_point, ceiling).mean(axis=0)
-    upper = 0.7 * usual + 0.3 * np.minimum(worst, 2 * ceiling)
-    return Noise(settings, max(usual, upper, key=np.sum), log_z.sum(axis=2).mean(axis=0))
+    variances = np.minimum(by_point, ceiling).mean(axis=0)
+    if len(thetas) > 1:
+        worst = sample_log_z(
+            estimator, thetas[int(by_point.sum(axis=1).argmax())], settings, RECHECKS, rng
+        )
+        upper = 0.8 * variances + 0.2 * np.minimum(_upper_variance(worst), 2 * ceiling)
+        variances = max(variances, upper, key=np.sum)
+    return Noise(settings, variances, log_z.sum(axis=2).mean(axis=0))
+
+
+def _falls_short(guided: Noise, plain: Noise) -> bool:
+    """Whether a guide misses some of the likelihood, such as a mode, however quiet it looks.
+
+    An unbiased log Ẑ is low by half its variance. More than that is mass that only a rare, huge
+    estimate would make up for.
+    """
+    with np.errstate(invalid="ignore"):
+        shortfall = (
+            np.nan_to_num(plain.levels - guided.levels, neginf=-1e3, posinf=1e3)
+            .clip(-1e3, 1e3)
+            .mean()
+        )
+    variances = guided.variances.sum(), plain.variances.sum()
+    error = np.sqrt(sum(variances) / (REPEATS * len(plain.levels)))
+    return bool(shortfall > min(variances[0], 5 + variances[0] / 2) + 3 * error + 0.1)
 
 
 def inefficiency(variance: np.ndarray) -> np.ndarray:
     """The log of the moves that an effective sample takes, for one of an exact sampler.
 
     The curve is fitted to an independence sampler with a perfect proposal. A real proposal's own
-    misfit counts as some further variance.
+    misfit counts as some further variance. We measure the noise towards the posterior's edge, and
+    take 0.7 of that as its average.
     """
-    return 1.2 * np.sqrt(variance + 0.4) + 0.5 * variance
+    return 1.2 * np.sqrt(0.7 * variance + 0.4) + 0.35 * variance
 
 
 class Tuner:
@@ -98,6 +124,7 @@ class Tuner:
         self.strictness = 1.0
         """How much noise matters. A search can do with more of it than a chain."""
         self._variances: dict[Filter, float] = {}
+        self._misled: set[Filter] = set()
 
     def tune(
         self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True
@@ -133,7 +160,20 @@ class Tuner:
         cost = np.log(fixed + each * counts) + inefficiency(felt / counts)
         return float(cost.min()), int(counts[cost.argmin()])
 
-    def _choose_guide(
+    def _refine(
+        self, estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, most: int
+    ) -> Noise:
+        """The noise near the best count. Only small noise falls as 1 / N, so jumps are checked."""
+        noise = measure(estimator, thetas, settings, self.rng)
+        for _ in range(4 * (len(thetas) > 1)):
+            measured, (_, count) = noise.settings.particles, self._best(estimator, noise, most)
+            if 0.4 < count / measured < 2.5:
+                break
+            settings = settings._replace(particles=min(max(count, measured // 4), 4 * measured))
+            noise = measure(estimator, thetas, settings, self.rng)
+        return noise
+
+    def _choose(
         self,
         estimator: Filter,
         thetas: Sequence[np.ndarray],
@@ -142,28 +182,39 @@ class Tuner:
         guides: bool,
     ) -> Noise:
         """The noise of the better of a newly learnt guide and none."""
-        reference = learn_reference(estimator, thetas[0]) if guides else None
-        plain = Settings(self.particles or (RIVAL_PARTICLES if old.reference else old.particles))
-        if reference is None:
-            return measure(estimator, thetas, plain, self.rng)
-        guided = Settings(
-            self.particles or (old.particles if old.reference else 16), reference, self.look_ahead
+        rival = RIVAL_PARTICLES // (8 if estimator.is_iid else 1)
+        plain = Settings(self.particles or (rival if old.reference else old.particles))
+        reference = (
+            learn_reference(estimator, thetas[0])
+            if guides and estimator not in self._misled
+            else None
         )
-        noises = [measure(estimator, thetas, settings, self.rng) for settings in (guided, plain)]
-        # A guide that misses a mode looks quiet, but its estimates fall short of the other's.
-        highest = np.maximum(noises[0].levels, noises[1].levels)
-        error = np.sqrt(sum(noise.variances.sum() for noise in noises) / (REPEATS * len(thetas)))
-        for i, noise in enumerate(noises):
-            with np.errstate(invalid="ignore"):
-                shortfall = np.nan_to_num(highest - noise.levels, posinf=20.0).mean() - 3 * error
-            if 2 * shortfall > noise.variances.sum():
-                noises[i] = noise._replace(
-                    variances=np.full(estimator.units, 2 * shortfall / estimator.units)
-                )
-        guided_cost, plain_cost = (self._best(estimator, noise, most)[0] for noise in noises)
+        if reference is None:
+            return self._refine(estimator, thetas, plain, most)
+        count = self.particles or (min(old.particles, 256) if old.reference else 16)
+        guided = measure(estimator, thetas, Settings(count, reference, self.look_ahead), self.rng)
+        unguided = measure(
+            estimator, thetas[::3], plain._replace(particles=max(plain.particles, rival)), self.rng
+        )
+        if _falls_short(guided._replace(levels=guided.levels[::3]), unguided):
+            self._misled.update([estimator] * (len(thetas) > 1))
+            return self._refine(estimator, thetas, plain, most)
         # A guide judged at one point may fail elsewhere, and so keep the chain from going there.
         margin = np.log(3 if len(thetas) == 1 else 1.2)
-        return noises[0] if guided_cost + margin < plain_cost else noises[1]
+        cost, count = self._best(estimator, guided, most)
+        if cost + margin > self._best(estimator, unguided, most)[0]:
+            return self._refine(estimator, thetas, plain, most)
+        if count < 2.5 * guided.settings.particles or len(thetas) == 1:
+            return guided
+        # A guide that needs many particles has to beat the bootstrap filter at its best.
+        guided, unguided = (
+            self._refine(estimator, thetas, n.settings, most) for n in (guided, unguided)
+        )
+        better = (
+            self._best(estimator, guided, most)[0] + margin
+            < self._best(estimator, unguided, most)[0]
+        )
+        return guided if better and not _falls_short(guided, unguided) else unguided
 
     def _tune(
         self,
@@ -173,17 +224,7 @@ class Tuner:
         most: int,
         guides: bool,
     ) -> Settings:
-        noise = self._choose_guide(estimator, thetas, old, most, guides)
+        noise = self._choose(estimator, thetas, old, most, guides)
         _, count = self._best(estimator, noise, most)
-        # Variance falls as 1 / N only once it is small, so a long jump is checked on the way.
-        for _ in range(4 * (len(thetas) > 1)):
-            measured = noise.settings.particles
-            if 0.4 < count / measured < 2.5:
-                break
-            settings = noise.settings._replace(
-                particles=min(max(count, measured // 4), 4 * measured)
-            )
-            noise = measure(estimator, thetas, settings, self.rng)
-            _, count = self._best(estimator, noise, most)
         self._variances[estimator] = noise.variances.sum() * noise.settings.particles / count
         return noise.settings._replace(particles=count)

@@ -45,7 +45,7 @@ class Proposal:
             # Landing across the centre offsets the correlation that rejections bring.
             new, log_ratio = self.fit.draw_across(current, rng)
             return self._bent(new), log_ratio, True
-        # The walk takes the shape of a component that covers this place, and the ratio allows for it.
+        # The walk takes the shape of a component that covers this place. The ratio allows for it.
         here = self.fit.at(current)[1]
         k = choose(here, rng)
         new = current + self._walks[k].dot(rng.standard_normal(len(current)))

@@ -76,7 +76,7 @@ class Search:
             else:
                 factor = min(max(self.radius**2 / 2 / max(drop, 1e-9), 1e-4) ** 0.4, 4.0)
             self.axes[:, j] *= factor if abs(self.axes[:, j]).max() * factor < 1e12 else 1
-            self.settled &= 0.25 < factor
+            self.settled &= factor > 0.25
             if stay:
                 continue
             if max(gain, other_gain) > 3 + 2 * self.noise:
@@ -89,7 +89,7 @@ class Search:
         return state
 
     def by_parabola(self, state: State) -> Generator[State, None, State]:
-        """Regress on a cloud of nearby points, to turn the axes and to find the way along a ridge."""
+        """Regress on a cloud of nearby points, to turn the axes and to follow a ridge."""
         size, (rows, columns) = self.size, np.tril_indices(self.size)
         if size < 2:
             return state
@@ -116,7 +116,7 @@ class Search:
         newton = self.axes @ directions @ (directions.T @ slope / values)
         self.axes = self.axes @ directions / np.sqrt(values)
         for shrink in (1, 0.3, 0.1):
-            # A small gain is left alone: it would lead to the mode, or down a funnel, not to the bulk.
+            # A small gain would lead to the mode, or down a funnel, and not to the bulk.
             new, gain = self._try(state, shrink * newton)
             if gain > 0.5 + size / 2 + self.noise and new.log_prior > state.log_prior - self.daring:
                 return self._follow(new, shrink * newton)

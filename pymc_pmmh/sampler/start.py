@@ -17,14 +17,14 @@ SEARCH_BUDGET = 2 * 10**9
 def first_state(
     likelihood: Likelihood, given: np.ndarray, particles: int | None, rng: np.random.Generator
 ) -> State:
-    """A state near the given position at which p₀ Ẑ > 0. Only PyMC's default values are jittered."""
+    """A state near the given position with p₀ Ẑ > 0. Only PyMC's default values are jittered."""
     parameters = likelihood.parameters
     count = particles or (16 if likelihood.is_iid.all() else FIRST_PARTICLES)
     fallback = _state(likelihood, given, likelihood.plain(count), rng)
     if fallback is None:
+        place = parameters.describe(parameters.constrain(given)[2])
         raise ValueError(
-            f"The prior has no density at the start, {parameters.describe(parameters.constrain(given)[2])}. "
-            "Give `initvals` inside its support."
+            f"The prior has no density at the start, {place}. Give `initvals` inside its support."
         )
     if np.isnan(fallback.lp):
         raise ValueError(f"The chain cannot start. {likelihood.explain(fallback.estimate)}")
@@ -78,7 +78,7 @@ def _state(
 def _jitter(
     parameters: Parameters, position: np.ndarray, offsets: np.ndarray, most_loss: float
 ) -> np.ndarray:
-    """Add each offset, shortened until it costs little prior density: some priors are very narrow."""
+    """Add each offset, shortened until it costs little prior density: priors can be narrow."""
     for i in np.flatnonzero(offsets):
         floor, moved = parameters.constrain(position)[0] - most_loss, position.copy()
         for shrink in 4.0 ** -np.arange(30):

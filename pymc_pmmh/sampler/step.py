@@ -101,6 +101,7 @@ class PMMH(BlockedStep):
         self.rng, self.tune = np.random.default_rng(), True
         self.resume_from: Sequence[dict[str, Any]] = ()
         """For each chain, the stats of a draw from which to go on."""
+        self._returned: dict[str, bytes] = {}
         self._prepared: tuple[Target, Points, int] | None = None
         self._tune_draws, self.checkpoint = self.default_tune_steps, None
 
@@ -135,7 +136,7 @@ class PMMH(BlockedStep):
 
     @property
     def checkpoint(self) -> dict[str, Any] | None:
-        """The stats of the latest draw after warm-up. Setting it makes the chain go on from there."""
+        """The stats of the latest draw after warm-up. Setting it takes the chain back there."""
         return self._checkpoint
 
     @checkpoint.setter

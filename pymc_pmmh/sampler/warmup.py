@@ -21,11 +21,11 @@ MAX_MOVES = 100
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
 SEARCHES = 3
-WINDOWS = ((0.07, 1.6), (0.1, 1.6), (0.16, 1.4), (0.3, 1.1))
+WINDOWS = ((0.06, 1.6), (0.09, 1.6), (0.15, 1.4), (0.3, 1.1))
 """Each one's share of the planned moves, and how much it widens the proposal."""
 SLOW = 6
 """Moves for one effective sample, from which a posterior counts as hard."""
-POINTS = 10
+POINTS = 8
 """At which the noise is measured."""
 PATIENCE = 40
 """Rejections in a row after which warm-up estimates again."""
@@ -134,7 +134,7 @@ class WarmUp:
             needed = min(
                 sweeps / min([self._accepted + 1, *effective_sizes(history[-1])]), MAX_MOVES
             )
-            # Slow mixing means corners that the fit has missed, and a long run that repays the search.
+            # Slow mixing means corners that the fit has missed, and a long run to repay the hunt.
             slow = needed > SLOW
             worthwhile = min(1.5 * needed, MAX_MOVES / 3) if slow else needed / 4
             if any(map(has_spread, before, self.kernel.proposals)):
@@ -143,7 +143,7 @@ class WarmUp:
                 break
             sweeps, widening = 2 * sweeps, 1.2 if slow else WINDOWS[-1][1]
         if self.options.moves is None:
-            easy = len(history) <= len(WINDOWS) + 1 and len(self.target.blocks) == 1
+            easy = len(history) <= len(WINDOWS) + 2 and len(self.target.blocks) == 1
             moves = math.ceil(needed * (0.7 if easy else 1.5))
             self.kernel = self.kernel._replace(moves=min(moves, MAX_MOVES))
 
@@ -157,7 +157,8 @@ class WarmUp:
         while True:
             searches = self._new_searches()
             self._retune([self.state.estimate.theta], SEARCH_PARTICLES)
-            for self.state in self._search(searches):
+            for state in self._search(searches):
+                self.state = state
                 yield
             found.append((self.state, searches))
             self.state, searches = max(found, key=lambda pair: pair[0].lp)

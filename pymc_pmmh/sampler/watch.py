@@ -30,7 +30,8 @@ class Watch:
             assert invalid.proposed is not None
             self.told_of_nan = True
             messages.append(
-                f"A proposal was rejected as invalid. {self.likelihood.explain(invalid.proposed.estimate)} "
+                "A proposal was rejected as invalid. "
+                f"{self.likelihood.explain(invalid.proposed.estimate)} "
                 "The `invalid` stat counts these. The posterior leaves out such parameters."
             )
         if not tuning and not self.told_of_sticking:
@@ -51,13 +52,16 @@ class Watch:
             noise = float(variances.max() if estimator.is_iid else variances.sum())
             if noise > 3:
                 return (
-                    f"{opening} With {settings.particles} particles of {estimator.name}, log Ẑ has a "
-                    f"variance of {noise:.1f} here, and about 1 is needed. Use "
+                    f"{opening} With {settings.particles} particles of {estimator.name}, log Ẑ "
+                    f"has a variance of {noise:.1f} here, and about 1 is needed. Use "
                     f'`num_particles={round_up(settings.particles * noise)}` or more, or "auto".'
                 )
         if rejections < STUCK:
             return ""
-        return f"{opening} Give it a longer warm-up, a less noisy estimator, or a `proposal` with smaller steps."
+        return (
+            f"{opening} Give it a longer warm-up, a less noisy estimator, or a `proposal` with "
+            "smaller steps."
+        )
 
 
 def round_up(count: float) -> int:
