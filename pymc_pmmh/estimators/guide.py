@@ -6,7 +6,7 @@ from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.protocol import Reference, Settings
 from pymc_pmmh.graph.system import System
 
-MAX_ROUNDS = 8
+MAX_ROUNDS = 6
 
 
 def learn_reference(estimator: Filter, theta: np.ndarray) -> Reference | None:
@@ -20,23 +20,20 @@ def learn_reference(estimator: Filter, theta: np.ndarray) -> Reference | None:
     shape = len(system.plan.moves), system.size + system.noises
     # With no spread there is no twist: the first round runs the model's own transition.
     reference = Reference(theta, np.zeros((*shape, 3)))
-    previous, learnt = -np.inf, None
+    learnt, paths = None, int(np.clip(8000 // shape[0], 12, 48))
     for round_ in range(MAX_ROUNDS):
         run = estimator.start(theta, Settings(16 if round_ else 64, reference))
-        runs = [
-            run.trace(rng.integers(2**63, size=system.units), shape[1])
-            for _ in range(16 if round_ else 6)
-        ]
-        runs = [factors for factors in runs if np.isfinite(factors.log_z).all()]
+        seeds = rng.integers(2**63, size=(paths if round_ else paths // 3, system.units))
+        runs = [run.trace(own, shape[1]) for own in seeds]
+        runs = sorted((f for f in runs if np.isfinite(f.log_z).all()), key=lambda f: -f.log_z.sum())
         if len(runs) < 3:
             break
-        levels = [factors.log_z.sum() for factors in runs]
-        reference = learnt = Reference(theta, _moments(system, np.array([f.lineage for f in runs])))
-        if round_ and (
-            np.mean(levels) < previous + 0.5 or np.var(levels) < 0.01 * system.units + 0.5
-        ):
+        levels = np.array([factors.log_z.sum() for factors in runs])
+        # The path of a filter that has lost the data says nothing of where the state was.
+        kept = runs[: max((levels > levels[0] - 5 * system.units).sum(), 4)]
+        reference = learnt = Reference(theta, _moments(system, np.array([f.lineage for f in kept])))
+        if round_ and levels.var() < 0.5 + 0.1 * system.units:
             break
-        previous = float(np.mean(levels))
     return learnt
 
 

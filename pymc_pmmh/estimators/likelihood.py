@@ -81,7 +81,7 @@ class Likelihood:
     @cached_property
     def _exact(self) -> Callable[..., Any]:
         terms = [pt.switch(term.present, term.logp, 0).sum() for term in self.structure.exact_terms]
-        return self.parameters.compile([sum(terms).astype("float64")])
+        return self.parameters.compile([pt.add(0.0, *terms).astype("float64")])
 
     def plain(self, particles: int) -> Tuning:
         return (Settings(particles),) * len(self.estimators)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.guide import costs, learn_reference
@@ -26,7 +27,7 @@ class Noise(NamedTuple):
     variances: np.ndarray
     """Of each unit's log Ẑ: its mean over the points, moved towards its value at the worst."""
     levels: np.ndarray
-    """The mean log Ẑ at each point."""
+    """The log of the mean Ẑ at each point."""
 
 
 def sample_log_z(
@@ -78,13 +79,13 @@ def measure(
         )
         upper = 0.8 * variances + 0.2 * np.minimum(_upper_variance(worst), 2 * ceiling)
         variances = max(variances, upper, key=np.sum)
-    return Noise(settings, variances, log_z.sum(axis=2).mean(axis=0))
+    return Noise(settings, variances, logsumexp(log_z.sum(axis=2), axis=0) - np.log(repeats))
 
 
 def _falls_short(guided: Noise, plain: Noise) -> bool:
     """Whether a guide misses some of the likelihood, such as a mode, however quiet it looks.
 
-    An unbiased log Ẑ is low by half its variance. More than that is mass that only a rare, huge
+    The log of an unbiased Ẑ is low by up to half its variance. More is mass that only a rare, huge
     estimate would make up for.
     """
     with np.errstate(invalid="ignore"):
@@ -95,7 +96,7 @@ def _falls_short(guided: Noise, plain: Noise) -> bool:
         )
     variances = guided.variances.sum(), plain.variances.sum()
     error = np.sqrt(sum(variances) / (REPEATS * len(plain.levels)))
-    return bool(shortfall > min(variances[0], 5 + variances[0] / 2) + 3 * error + 0.1)
+    return bool(shortfall > variances[0] / 2 + 3 * error + 0.5)
 
 
 def inefficiency(variance: np.ndarray) -> np.ndarray:
@@ -149,7 +150,7 @@ class Tuner:
         fixed += MOVE_OVERHEAD
         # Particles that cost little beside the rest of a move insure against noise not yet seen.
         cheap, allowed = (
-            COUNTS.searchsorted(min(0.4 * fixed / each, 64), "right"),
+            COUNTS.searchsorted(min(0.3 * fixed / each, 64), "right"),
             COUNTS.searchsorted(most, "right"),
         )
         counts = (
@@ -193,6 +194,9 @@ class Tuner:
             return self._refine(estimator, thetas, plain, most)
         count = self.particles or (min(old.particles, 256) if old.reference else 16)
         guided = measure(estimator, thetas, Settings(count, reference, self.look_ahead), self.rng)
+        if old.reference and guided.variances.mean() > 0.5:  # Learning may have gone badly.
+            earlier = measure(estimator, thetas, old._replace(particles=count), self.rng)
+            guided = max(guided, earlier, key=lambda noise: np.median(noise.levels))
         unguided = measure(
             estimator, thetas[::3], plain._replace(particles=max(plain.particles, rival)), self.rng
         )
@@ -200,21 +204,22 @@ class Tuner:
             self._misled.update([estimator] * (len(thetas) > 1))
             return self._refine(estimator, thetas, plain, most)
         # A guide judged at one point may fail elsewhere, and so keep the chain from going there.
-        margin = np.log(3 if len(thetas) == 1 else 1.2)
+        margin = np.log(2 if len(thetas) == 1 else 1.2)
         cost, count = self._best(estimator, guided, most)
-        if cost + margin > self._best(estimator, unguided, most)[0]:
-            return self._refine(estimator, thetas, plain, most)
-        if count < 2.5 * guided.settings.particles or len(thetas) == 1:
+        wins = cost + margin < self._best(estimator, unguided, most)[0]
+        if wins and (count < 2.5 * guided.settings.particles or len(thetas) == 1):
             return guided
-        # A guide that needs many particles has to beat the bootstrap filter at its best.
-        guided, unguided = (
-            self._refine(estimator, thetas, n.settings, most) for n in (guided, unguided)
-        )
-        better = (
+        # That was a glance. Anything short of a clear win takes both at their best counts.
+        if wins:
+            guided = self._refine(
+                estimator, thetas, guided.settings._replace(particles=count // 2), most
+            )
+        unguided = self._refine(estimator, thetas, plain, most)
+        wins = (
             self._best(estimator, guided, most)[0] + margin
             < self._best(estimator, unguided, most)[0]
         )
-        return guided if better and not _falls_short(guided, unguided) else unguided
+        return guided if wins and not _falls_short(guided, unguided) else unguided
 
     def _tune(
         self,

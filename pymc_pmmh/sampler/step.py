@@ -177,13 +177,15 @@ class PMMH(BlockedStep):
     @staticmethod
     def _progressbar_config(n_chains: int = 1) -> tuple[list[Any], dict[str, list[float]]]:
         shown = {
-            "log_z_hat": ("log Ẑ", ".1f"),
-            "num_particles": ("Particles", "d"),
-            "accepted": ("Accepted", ".2f"),
+            "log_z_hat": ("log Ẑ", ".1f", 8),
+            "num_particles": ("Particles", "d", 9),
+            "accepted": ("Accepted", ".2f", 8),
         }
         columns = [
-            TextColumn(f"{{task.fields[{name}]:{form}}}", table_column=Column(title, ratio=1))
-            for name, (title, form) in shown.items()
+            TextColumn(
+                f"{{task.fields[{name}]:{form}}}", table_column=Column(title, min_width=width)
+            )
+            for name, (title, form, width) in shown.items()
         ]
         return columns, {name: [0] * n_chains for name in shown}
 

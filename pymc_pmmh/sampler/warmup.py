@@ -137,7 +137,8 @@ class WarmUp:
             # Slow mixing means corners that the fit has missed, and a long run to repay the hunt.
             slow = needed > SLOW
             worthwhile = min(1.5 * needed, MAX_MOVES / 3) if slow else needed / 4
-            if any(map(has_spread, before, self.kernel.proposals)):
+            pairs = zip(before, self.kernel.proposals, strict=True)
+            if any(has_spread(*pair, mixes_well=needed < SLOW / 2 + 1) for pair in pairs):
                 worthwhile = MAX_MOVES / 3
             if sum(map(len, history)) >= worthwhile * self.tune:
                 break
