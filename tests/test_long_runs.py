@@ -56,6 +56,25 @@ def test_many_short_stretches_with_one_seed_give_the_posterior():
         resume(idata, 10, model=Autoregression(seed=1).model())
 
 
+def test_resuming_refuses_another_posterior():
+    truth = Autoregression()
+    idata = sample(truth.model(), 5, tune=20)
+    with pytest.raises(ValueError, match="Select with a list"):
+        resume(idata.sel(chain=0), 5, model=truth.model())
+    truth.noise *= 2
+    with pytest.raises(ValueError, match="model or `guide` differs"):
+        resume(idata, 5, model=truth.model(), **QUIET)
+
+    def with_prior(scale):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("a", 0, scale), observed=1.0)
+        return model
+
+    idata = sample(with_prior(1.0), 5, tune=20, latent=[])
+    with pytest.raises(ValueError, match="priors differ"):
+        resume(idata, 5, model=with_prior(2.0), latent=[], **QUIET)
+
+
 def test_resuming_held_seeds_from_zarr(tmp_path):
     model, trace = Schools(40).model(), ZarrTrace(zarr.storage.LocalStore(tmp_path))
     sample(

@@ -24,6 +24,8 @@ def sample_stats(idata: xr.DataTree) -> xr.Dataset:
     stats = stats.rename({name: name.removeprefix("sampler_0__") for name in stats.data_vars})
     if "u_theta" not in stats:
         raise ValueError("This fit has no PMMH stats: it was not sampled with `step=PMMH()`.")
+    if not {"chain", "draw"} <= set(stats.dims):
+        raise ValueError("This fit has lost a dim. Select with a list, as in `sel(chain=[0])`.")
     # A Zarr store has room for draws that an interrupted run never made.
     complete = int((stats["moves"] > 0).cumprod("draw").sum("draw").min())
     if not complete:

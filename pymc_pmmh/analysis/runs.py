@@ -34,7 +34,7 @@ def resume(
     fit = Fit(idata, model, latent, guide, estimator)
     chains, done = fit.shape
     step = PMMH(latent=latent, guide=guide, proposal=proposal, estimator=estimator, model=fit.model)
-    step.resume_from = [fit.row((chain + 1) * done - 1) for chain in range(chains)]
+    step.resume_from = [_last_row(fit, chain) for chain in range(chains)]
     if step.resume_from[0]["has_proposal"] != (proposal is not None):
         raise ValueError("`resume` needs a `proposal` if the fit had one, and only then.")
     # The state enters the seed, so the seed of an earlier stretch cannot repeat that stretch.
@@ -75,6 +75,19 @@ def resume(
         )
         groups[name] = xr.concat([before, after[list(common)]], "draw", join="override")
     return _checked(xr.DataTree.from_dict(groups), fit.model, check)
+
+
+def _last_row(fit: Fit, chain: int) -> dict[str, Any]:
+    """A chain's last stats, if the model still gives that draw its estimate and its prior."""
+    draw = (chain + 1) * fit.shape[1] - 1
+    row = fit.row(draw)
+    lp = fit.estimate(draw).log_z + fit.parameters.constrain(fit.positions[draw].copy())[0]
+    if not np.isclose(lp, row["lp"], rtol=1e-12, atol=1e-9):
+        raise ValueError(
+            "The model's priors differ from those of the fit, so new draws would follow another "
+            "posterior. Build the same model, or start a new fit."
+        )
+    return row
 
 
 def sample_on(
