@@ -220,6 +220,38 @@ def test_change_point_and_simplex():
     assert_mean(posterior.shares, np.array([5, 2, 5]) / 12, 0.01)
 
 
+@pytest.mark.parametrize("kappa", [1.0, 400.0])
+def test_an_angle_whose_mode_lies_across_the_seam(kappa):
+    with pm.Model() as model:
+        pm.VonMises("phase", 3.13, kappa)
+    idata = sample(model, 1000, latent=[])
+    gap = idata.posterior.phase - 3.13
+    assert_mean(np.sin(gap), 0, 0.05 / kappa**0.5)
+    assert_mean(np.cos(gap), special.i1e(kappa) / special.i0e(kappa), 0.05 / kappa)
+    assert abs(idata.sample_stats.position).max() < 10, "the chain ran away round the circle"
+
+
+def test_labels_and_integers_whose_modes_lie_apart():
+    fits = np.array([0, 9, 9, 9, 9, 9, 9, 9, 9, 0.0])
+    with pm.Model() as model:
+        label = pm.Categorical("label", np.arange(3, 13) / 75)
+        change = pm.DiscreteUniform("change", 1, 10)
+        pm.Normal("y", pt.as_tensor(fits)[pt.stack([label, change - 1])], observed=[0, 0])
+        pm.Normal("beside", shape=3)
+    posterior = sample(model, 1000, latent=[], moves_per_draw=20).posterior
+    assert_mean(posterior.beside**2, 1, 0.08)
+    assert_mean(posterior.label == 0, 0.2, 0.04)
+    assert_mean(posterior.change == 1, 0.5, 0.05)
+
+
+def test_an_integer_whose_range_depends_on_another():
+    with pm.Model() as model:
+        pm.DiscreteUniform("below", 0, pm.DiscreteUniform("top", 0, 8))
+    posterior = sample(model, 3000, latent=[]).posterior
+    assert_mean(posterior.top, 4, 0.1)
+    assert_mean(posterior.below, 2, 0.1)
+
+
 def test_no_parameters_and_one_time():
     with pm.Model() as model:
         pm.Normal(

@@ -17,6 +17,11 @@ from pymc_pmmh.process.values import Values
 
 MAX_PARAMETERS = 1_000
 ELEMENTWISE = ("log", "logodds", "interval", "log_exp_m1", "circular")
+TURNS = 3
+"""Of the circle that an angle's position spans. Unbounded, its density would have no finite mass.
+
+With one turn, a mode at ±π would be cut into two far halves.
+"""
 
 
 def _spans(shapes: Sequence[tuple[int, ...]]) -> list[slice]:
@@ -76,6 +81,19 @@ class Parameters:
         return np.repeat(kinds, [math.prod(shape) for shape in self.value_shapes]).astype(bool)
 
     @cached_property
+    def ranges(self) -> dict[int, tuple[float, float]]:
+        """For each coordinate that is a label or a uniform integer, the positions that it spans."""
+        ranges = {}
+        for rv, span, shape in zip(self.rvs, self.value_spans, self.value_shapes, strict=True):
+            if isinstance(op := rv.owner.op, pm.Categorical | pm.DiscreteUniform):
+                given = [self.trial[p] for p in rebuild(op.dist_params(rv.owner), self.stand_ins)]
+                ends = (0, given[0].shape[-1] - 1) if isinstance(op, pm.Categorical) else given
+                low, high = (np.broadcast_to(end, shape).ravel() for end in ends)
+                for i in range(len(low)):
+                    ranges[span.start + i] = low[i] - 0.5, high[i] + 0.5
+        return ranges
+
+    @cached_property
     def default_position(self) -> np.ndarray:
         """Where PyMC starts a chain if it is given no initial values."""
         return np.concatenate(
@@ -111,6 +129,8 @@ class Parameters:
             if transform is not None:
                 inputs = substitute(rebuild(rv.owner.inputs, self.stand_ins), natural)
                 log_jacobian += transform.log_jac_det(value, *inputs).sum()
+                if getattr(transform, "name", "") == "circular":
+                    log_jacobian += pt.switch(abs(value) < TURNS * np.pi, 0.0, -np.inf).sum()
                 value = transform.backward(value, *inputs)
             natural[self.stand_ins[rv]] = value
         return natural, log_jacobian

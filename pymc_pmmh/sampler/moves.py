@@ -12,6 +12,11 @@ from pymc_pmmh.sampler.proposals import Proposal
 MAX_BLOCK = 50
 """Larger blocks are split: a full covariance of that size cannot be learnt in a warm-up."""
 MOVES_PER_REFRESH = 3
+APART_SHARE = 0.5
+"""Of a block's moves that take its labels and change points apart from the rest of it.
+
+Their modes need not be neighbours. A joint move can neither find those nor avoid the gaps between.
+"""
 
 
 class State(NamedTuple):
@@ -31,6 +36,8 @@ class Block(NamedTuple):
     coordinates: np.ndarray
     owner: int
     """The one unit whose filter reads them, or `SHARED`, or `UNREAD`."""
+    ranged: tuple[int, ...] = ()
+    """Those of the coordinates that may leap to anywhere in their range."""
 
 
 class Kernel(NamedTuple):
@@ -64,7 +71,7 @@ def find_blocks(likelihood: Likelihood) -> list[Block]:
         SHARED: owners
     }
     return [
-        Block(part, owner)
+        Block(part, owner, tuple(i for i in part.tolist() if i in likelihood.parameters.ranges))
         for owner, group in groups.items()
         for part in np.array_split(group, math.ceil(len(group) / MAX_BLOCK) or 1)
     ]
@@ -117,7 +124,10 @@ class Target:
         rng: np.random.Generator,
     ) -> Outcome:
         """Propose θ′ and U′, and keep either both of them or the whole of the old state."""
-        if self.user_proposal is None:
+        if block.ranged and rng.random() < APART_SHARE:
+            position, log_ratio, independent = self._apart(state.position, block, proposal, rng)
+            theta = None
+        elif self.user_proposal is None:
             position, theta = state.position.copy(), None
             position[block.coordinates], log_ratio, independent = proposal.propose(
                 position[block.coordinates], rng
@@ -136,6 +146,20 @@ class Target:
         return Outcome(
             proposed if accepted else state, proposed, probability, accepted, independent
         )
+
+    def _apart(
+        self, old: np.ndarray, block: Block, proposal: Proposal, rng: np.random.Generator
+    ) -> tuple[np.ndarray, float, bool]:
+        """Walk with the ranged coordinates held, or else draw one of them evenly over its range."""
+        new, free = old.copy(), np.array([i not in block.ranged for i in block.coordinates])
+        if free.any() and rng.random() < 0.6:
+            new[block.coordinates[free]] += proposal.step_in(free, rng)
+            return new, 0.0, False
+        coordinate = block.ranged[rng.integers(len(block.ranged))]
+        low, high = self.parameters.ranges[coordinate]
+        new[coordinate] = rng.uniform(low, high)
+        # Another parameter may have widened the range, and no leap leads back out there.
+        return new, 0.0 if low <= old[coordinate] <= high else -np.inf, True
 
     def _ask_user(
         self, proposal: Callable[..., Any], state: State, rng: np.random.Generator

@@ -52,6 +52,11 @@ class Proposal:
         there = self.fit.at(new)[1][k]
         return self._bent(new), math.log(there / here[k]) if there > 0 else -np.inf, False
 
+    def step_in(self, free: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A symmetric step of the `free` coordinates, in the fit's shape given the others."""
+        root = np.linalg.qr(self.fit.whiteners[0][:, free], mode="r")
+        return np.linalg.solve(root, rng.normal(0, 2.38 / math.sqrt(len(root)), len(root)))
+
     def refit(self, draws: np.ndarray, effective: np.ndarray | None = None) -> Self:
         """Fit to a chain's draws, or to others whose columns have the `effective` sizes."""
         bend = Bend.fit(draws)
