@@ -1,7 +1,6 @@
 """The particle filter as an estimator. With one step to a unit, it is the importance sampler."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,12 +9,10 @@ import numpy as np
 from pymc_pmmh.estimators.failure import explain_failure
 from pymc_pmmh.estimators.protocol import Factors, Settings
 from pymc_pmmh.estimators.run import UNTWISTED, Run
+from pymc_pmmh.estimators.twister import Twister
 from pymc_pmmh.graph.parameters import Parameters
 from pymc_pmmh.graph.structure import Part
 from pymc_pmmh.graph.system import System, build_system
-from pymc_pmmh.graph.twist import look_kernel, steer_kernel
-from pymc_pmmh.kernels import twist as twisting
-from pymc_pmmh.kernels.filter import Twist
 
 MAX_TWISTED_SIZE = 40
 
@@ -27,7 +24,7 @@ class Filter:
         self.part, self.parameters = part, parameters
         self.system = build_system(part, parameters)
         self.name, self.units, self.is_iid = self.system.name, self.system.units, self.system.is_iid
-        self._run: tuple[Settings, Run] | None = None
+        self._run: tuple[Settings, Run, Twister | None] | None = None
         self._ready: tuple[Run, bytes, range] | None = None
 
     def readers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -52,57 +49,19 @@ class Filter:
     def start(self, theta: np.ndarray, settings: Settings, units: range | None = None) -> Run:
         """Make ready to run at θ. The result holds until the next call."""
         if self._run is None or self._run[0] != settings:
-            self._run = settings, self._new_run(settings)
-        run = self._run[1]
-        if (ready := (run, theta.tobytes(), units or range(self.units))) == self._ready:
-            return run
-        self._ready = None  # In case of an interrupt.
-        run.system.env.fill(run.plan.env, theta)
-        if settings.reference is not None:
-            (fit, arguments), units = self._fit, units or range(self.units)
-            fit(
-                run.plan,
-                units.start,
-                units.stop,
-                settings.reference.moments,
-                settings.look_ahead,
-                self._defence,
-                *arguments,
-                run.twist.coefficients,
-            )
-        self._ready = ready
+            system = self.guided_system if settings.reference else None
+            twister = Twister(system, settings) if system else None
+            twist = twister.twist if twister else UNTWISTED
+            self._run = settings, Run(system or self.system, twist, settings.particles), twister
+        _, run, twister = self._run
+        units = units or range(self.units)
+        if (ready := (run, theta.tobytes(), units)) != self._ready:
+            self._ready = None  # In case of an interrupt.
+            run.system.env.fill(run.plan.env, theta)
+            if twister:
+                twister.fit(units)
+            self._ready = ready
         return run
-
-    def _new_run(self, settings: Settings) -> Run:
-        if settings.reference is None or (system := self.guided_system) is None:
-            return Run(self.system, UNTWISTED, settings.particles)
-        look = look_kernel(system.logged, system.noises, system.noises > system.gaussians)
-        steer = steer_kernel(system.size, system.noises, system.gaussians, self._defence > 0)
-        width = sum(map(math.prod, twisting.layout(system.size, system.noises).values()))
-        coefficients = np.zeros((len(system.plan.moves), width))
-        return Run(system, Twist(look.address, steer.address, coefficients), settings.particles)
-
-    @cached_property
-    def _defence(self) -> float:
-        steps = int(np.diff(self.system.timeline.first_step).max())
-        return (
-            twisting.defence(steps) if self.guided_system and self.guided_system.gaussians else 0.0
-        )
-
-    @cached_property
-    def _fit(self) -> tuple[Callable[..., None], tuple[np.ndarray, ...]]:
-        system = self.guided_system
-        assert system is not None
-        system.compile_quiet_moves()
-        points = twisting.stencils(system.size, system.noises)
-        frames = [
-            np.zeros((system.size + system.noises + 1, points[i].shape[1])) for i in (0, 0, 1)
-        ]
-        return twisting.fitter(system.size, system.noises), (
-            np.array(system.logged),
-            *points,
-            *frames,
-        )
 
     def estimate(
         self,

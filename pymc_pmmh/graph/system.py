@@ -84,6 +84,7 @@ class System:
 
         scored = [self._read_term(term) for term in terms]
         self.rows = [rows for rows, _ in scored]
+        self.data_read_theta = bool((self.highest_reader >= 0).any())
         try:
             make = [partial(init_move, latents, self.env, self.size, self.units, tilt_row)]
             if len(self.timeline.unit):
@@ -173,8 +174,8 @@ class System:
         return UnitsMixedError(
             f"An element of '{name}' depends on more than one group or series of {self.name}, so "
             "the likelihood does not factor. Of crossed effects, keep one in `latent` and leave "
-            "the others as parameters; series that interact belong in one vector state. Select effects as "
-            "`z[group]` or `Z @ z`."
+            "the others as parameters; series that interact belong in one vector state. "
+            "Select effects as `z[group]` or `Z @ z`."
         )
 
     @cached_property

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from pymc_pmmh.kernels.elementary import exp, log
-from pymc_pmmh.kernels.filter import QUIET_MOVE, QUIET_ROW, Plan, fill, weigh
+from pymc_pmmh.kernels.filter import QUIET_MOVE, QUIET_ROW, Plan, copy, fill, weigh
 from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack_array
 
 REACH = math.sqrt(3)
@@ -210,8 +210,9 @@ def fitter(d: int, k: int) -> Any:
     @entry
     def fit(
         plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, defence: float,
-        logged: np.ndarray, move_points: np.ndarray, data_points: np.ndarray, before: np.ndarray,
-        after: np.ndarray, probe: np.ndarray, coefficients: np.ndarray,
+        probes_data: bool, logged: np.ndarray, move_points: np.ndarray, data_points: np.ndarray,
+        before: np.ndarray, after: np.ndarray, probe: np.ndarray, densities: np.ndarray,
+        coefficients: np.ndarray,
     ) -> None:  # fmt: skip
         p, m, offsets, v = stack_array(d), stack_array(d), stack_array(d), stack_array(k)
         P, A, work, L = stack_array(d, d), stack_array(d, d), stack_array(d, d), stack_array(k, k)
@@ -225,11 +226,13 @@ def fitter(d: int, k: int) -> Any:
                 if plan.first_term[step + 1] > plan.first_term[step]:
                     if not look_ahead:
                         _forget(p, P)
-                    for i in range(d):
-                        _place(probe[i], data_points[i], here[i], logged[i])
-                    fill(probe[-1], 0.0)
-                    weigh(plan, step, probe)
-                    _add_data(probe[-1], p, P, work, d)
+                    if probes_data:  # Otherwise they read no θ, and the last values still hold.
+                        for i in range(d):
+                            _place(probe[i], data_points[i], here[i], logged[i])
+                        fill(probe[-1], 0.0)
+                        weigh(plan, step, probe)
+                        copy(probe[-1], densities[step])
+                    _add_data(densities[step], p, P, work, d)
 
                 for i in range(d):
                     _place(before[i], move_points[i], previous[i], logged[i])

@@ -197,6 +197,8 @@ class Tuner:
         if old.reference and guided.variances.mean() > 0.5:  # Learning may have gone badly.
             earlier = measure(estimator, thetas, old._replace(particles=count), self.rng)
             guided = max(guided, earlier, key=lambda noise: np.median(noise.levels))
+        if old.reference and len(thetas) == 1 and guided.variances.max() < 0.5:
+            return guided  # Its trial across the posterior is yet to come.
         unguided = measure(
             estimator, thetas[::3], plain._replace(particles=max(plain.particles, rival)), self.rng
         )

@@ -1,0 +1,42 @@
+"""Keeping a learnt guide's twist fitted to the θ in a system's environment."""
+
+import math
+
+import numpy as np
+
+from pymc_pmmh.estimators.protocol import Settings
+from pymc_pmmh.graph.system import System
+from pymc_pmmh.graph.twist import look_kernel, steer_kernel
+from pymc_pmmh.kernels import twist
+from pymc_pmmh.kernels.filter import Twist
+
+
+class Twister:
+    def __init__(self, system: System, settings: Settings) -> None:
+        assert settings.reference is not None
+        size, noises, gaussians = system.size, system.noises, system.gaussians
+        steps, longest = len(system.plan.moves), int(np.diff(system.plan.first_step).max())
+        defence = twist.defence(longest) if gaussians else 0.0
+        look = look_kernel(system.logged, noises, noises > gaussians)
+        steer = steer_kernel(size, noises, gaussians, defence > 0)
+        width = sum(map(math.prod, twist.layout(size, noises).values()))
+        self.twist = Twist(look.address, steer.address, np.zeros((steps, width)))
+
+        system.compile_quiet_moves()
+        move_points, data_points = twist.stencils(size, noises)
+        widths = move_points.shape[1], move_points.shape[1], data_points.shape[1]
+        frames = [np.zeros((size + noises + 1, width)) for width in widths]
+        self._system, self._fit, self._probes_data = system, twist.fitter(size, noises), True
+        self._options = settings.reference.moments, settings.look_ahead, defence
+        self._arrays = (
+            np.array(system.logged), move_points, data_points, *frames,
+            np.zeros((steps, widths[-1])), self.twist.coefficients,
+        )  # fmt: skip
+
+    def fit(self, units: range) -> None:
+        system = self._system
+        self._fit(
+            system.plan, units.start, units.stop, *self._options, self._probes_data, *self._arrays
+        )
+        if len(units) == system.units:
+            self._probes_data = system.data_read_theta
