@@ -296,3 +296,13 @@ def test_a_short_warm_up_still_gives_the_posterior(tune):
     assert_mean(
         sample(truth.model(), 1000, tune=tune).posterior.sigma, truth.grid @ truth.posterior(), 0.03
     )
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [lambda: pm.Censored("a", pm.Normal.dist(), 0, None), lambda: pm.HurdleGamma("a", 0.5, 2, 1)],
+)
+def test_a_parameter_with_a_point_mass_is_refused(prior):
+    with pm.Model(), pytest.raises(ValueError, match="'a' puts mass on single values"):
+        prior()
+        PMMH(latent=[])

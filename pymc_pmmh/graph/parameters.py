@@ -16,6 +16,7 @@ from pymc_pmmh.process.tracing import detached, in_order, rebuild, substitute
 from pymc_pmmh.process.values import Values
 
 MAX_PARAMETERS = 1_000
+ATOMS = ("Censored", "Hurdle")
 ELEMENTWISE = ("log", "logodds", "interval", "log_exp_m1", "circular")
 TURNS = 3
 """Of the circle that an angle's position spans. Unbounded, its density would have no finite mass.
@@ -63,6 +64,12 @@ class Parameters:
                 f"'{rvs[int(np.argmax([math.prod(s) for s in self.shapes]))].name}' is a latent "
                 "variable, name it in `latent=` to have it integrated out."
             )
+        for rv in rvs:
+            if rv.dtype.startswith("float") and any(k in type(rv.owner.op).__name__ for k in ATOMS):
+                raise ValueError(
+                    f"The prior of '{rv.name}' puts mass on single values, which no proposal would "
+                    "hit. Declare a continuous parameter, and clip or switch it in a Deterministic."
+                )
         self.stand_ins, self.trial = stand_ins, trial
         self.value_vars = [model.rvs_to_values[rv] for rv in rvs]
 
