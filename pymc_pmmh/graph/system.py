@@ -67,9 +67,8 @@ class System:
                 "have the same groups and times. Crossed or nested effects do not factor: keep one "
                 "in `latent`, and leave the others as parameters."
             )
-        self.offsets, self.size, self.cells = [], 0, dict[Variable, Cells]()
+        self.size, self.cells = 0, dict[Variable, Cells]()
         for latent in latents:
-            self.offsets.append(self.size)
             for rv, cells in latent.cells.items():
                 self.cells[rv] = cells._replace(component=cells.component + self.size)
             self.size += sum(math.prod(state.type.shape) for state in latent.dynamics.states)
