@@ -15,9 +15,16 @@ SEARCH_BUDGET = 2 * 10**9
 
 
 def first_state(
-    likelihood: Likelihood, given: np.ndarray, particles: int | None, rng: np.random.Generator
+    likelihood: Likelihood,
+    given: np.ndarray,
+    particles: int | None,
+    rng: np.random.Generator,
+    width: float,
 ) -> State:
-    """A state near the given position with p₀ Ẑ > 0. Only PyMC's default values are jittered."""
+    """A state near the given position with p₀ Ẑ > 0. Only PyMC's default values are jittered.
+
+    The jitter is at first up to `width` in the unconstrained space.
+    """
     parameters = likelihood.parameters
     count = particles or (16 if likelihood.is_iid.all() else FIRST_PARTICLES)
     fallback = _state(likelihood, given, likelihood.plain(count), rng)
@@ -37,9 +44,11 @@ def first_state(
     for attempt in range(ATTEMPTS):
         if attempt % 10 == 9 and particles is None:
             count = min(2 * count, MOST_PARTICLES)
-        reach = (is_default | (attempt >= ATTEMPTS // 4)) * 2.0 ** rng.uniform(0, attempt / 25)
+        reach = (
+            (is_default | (attempt >= ATTEMPTS // 4)) * width * 2.0 ** rng.uniform(0, attempt / 25)
+        )
         position = _jitter(
-            parameters, given, reach * rng.uniform(-1, 1, len(given)), 3 + attempt / 4
+            parameters, given, reach * rng.uniform(-1, 1, len(given)), 2 + width + attempt / 4
         )
         state = _state(likelihood, position, likelihood.plain(count), rng)
         if state is not None and state.lp > -np.inf:

@@ -21,6 +21,8 @@ MAX_MOVES = 100
 SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
 SEARCHES = 3
+FAR_SEARCHES, FAR = 10, 3.5
+"""How many more searches a hard posterior in few dimensions gets, and how far out they start."""
 WINDOWS = ((0.06, 1.6), (0.09, 1.6), (0.15, 1.4), (0.3, 1.1))
 """Each one's share of the planned moves, and how much it widens the proposal."""
 SLOW = 6
@@ -45,13 +47,13 @@ class WarmUp:
     def __init__(
         self,
         target: Target,
-        new_start: Callable[[], State],
+        new_start: Callable[[float], State],
         options: Options,
         tune: int,
         rng: np.random.Generator,
     ) -> None:
         self.target, self.options, self.tune, self.rng = target, options, tune, rng
-        self.new_start, self.state = new_start, new_start()
+        self.new_start, self.state = new_start, new_start(1.0)
         blocks = target.blocks
         size = max(len(block.coordinates) for block in blocks)
         self.sweeps_per_draw = 2 + size**2 // 12
@@ -104,36 +106,37 @@ class WarmUp:
             # With no warm-up the chain stays where it is, and only learns its scales there.
             for search in searches * 5 * (own_proposals and bool(self.target.likelihood.filters)):
                 list(search.along_axes(self.state, stay=True))
+        if self.tune:
+            yield from self._learn(searches, may_leave=own_proposals)
+        else:
+            self._start_proposals(searches)
+
+    def _start_proposals(self, searches: list[Search]) -> None:
+        share = 0.5 * (self.tune > 0 and not self.options.random_walk_only)
         fits = [
             Mixture.from_axes(self.state.position[s.block.coordinates], s.axes) for s in searches
         ]
-        first_share = 0.5 * (self.tune > 0 and not self.options.random_walk_only)
-        self.kernel = self.kernel._replace(
-            proposals=tuple(Proposal(fit, share=first_share) for fit in fits)
-        )
-        if self.tune:
-            yield from self._learn()
+        self.kernel = self.kernel._replace(proposals=tuple(Proposal(f, share=share) for f in fits))
 
-    def _learn(self) -> Iterator[None]:
+    def _learn(self, searches: list[Search], may_leave: bool) -> Iterator[None]:
         """Windows of growing length, and more while the fit spreads or the chain mixes slowly."""
+        self._start_proposals(searches)
         planned = self.tune * self.sweeps_per_draw
         if planned < 100:
             self._retune(self._spread((yield from self._window(planned, [], 1.0))), COUNTS[-1])
             return
         history: list[np.ndarray] = []
         for share, widening in WINDOWS[:-1]:
-            history.append(
-                (yield from self._window(math.ceil(share * planned), history[1:], widening))
-            )
+            sweeps = math.ceil(share * planned)
+            history.append((yield from self._window(sweeps, history[1:], widening)))
         sweeps, widening = math.ceil(WINDOWS[-1][0] * planned), WINDOWS[-1][1]
         while True:
             if len(history) % 2 or widening > WINDOWS[-1][1]:
                 self._retune(self._spread(np.vstack(history[-2:])), COUNTS[-1])
             before = self.kernel.proposals
             history.append((yield from self._window(sweeps, history[-2:], widening)))
-            needed = min(
-                sweeps / min([self._accepted + 1, *effective_sizes(history[-1])]), MAX_MOVES
-            )
+            effective = min([self._accepted + 1, *effective_sizes(history[-1])])
+            needed = min(sweeps / effective, MAX_MOVES)
             # Slow mixing means corners that the fit has missed, and a long run to repay the hunt.
             slow = needed > SLOW
             worthwhile = min(1.5 * needed, MAX_MOVES / 3) if slow else needed / 4
@@ -142,32 +145,50 @@ class WarmUp:
                 worthwhile = MAX_MOVES / 3
             if sum(map(len, history)) >= worthwhile * self.tune:
                 break
+            if may_leave and slow and len(history) > len(WINDOWS):
+                may_leave = False
+                if elsewhere := (yield from self._look_elsewhere()):
+                    return (yield from self._learn(elsewhere, may_leave=False))
             sweeps, widening = 2 * sweeps, 1.2 if slow else WINDOWS[-1][1]
         if self.options.moves is None:
             easy = len(history) <= len(WINDOWS) + 2 and len(self.target.blocks) == 1
             moves = math.ceil(needed * (0.7 if easy else 1.5))
             self.kernel = self.kernel._replace(moves=min(moves, MAX_MOVES))
 
+    def _look_elsewhere(self) -> Generator[None, None, list[Search]]:
+        """A hard posterior may be a local mode. Search from afar, and move if that does far better."""
+        state, kernel, size = self.state, self.kernel, len(self.state.position)
+        for _ in range(FAR_SEARCHES * 3 // max(size, 3)):
+            self.state = self.new_start(FAR)
+            searches = yield from self._climb()
+            if self.state.lp > self._level + 3 + size:
+                return searches
+        self.state, self.kernel = state, kernel
+        return []
+
+    def _climb(self) -> Generator[None, None, list[Search]]:
+        searches, self.tuner.strictness = self._new_searches(), 0.4
+        self._retune([self.state.estimate.theta], SEARCH_PARTICLES)
+        for state in self._search(searches):
+            self.state = state
+            yield
+        self.tuner.strictness = 1.0
+        return searches
+
     def _arrive(self) -> Generator[None, None, list[Search]]:
         """Search, and again from other starts if that ends where the prior finds it surprising.
 
         A poor start can lead to a local mode in which, say, noise explains all the data.
         """
-        self.tuner.strictness, found = 0.4, []
-        surprising = self.state.log_prior - 5 - 2 * len(self.state.position)
+        found, surprising = [], self.state.log_prior - 5 - 2 * len(self.state.position)
         while True:
-            searches = self._new_searches()
-            self._retune([self.state.estimate.theta], SEARCH_PARTICLES)
-            for state in self._search(searches):
-                self.state = state
-                yield
+            searches = yield from self._climb()
             found.append((self.state, searches))
             self.state, searches = max(found, key=lambda pair: pair[0].lp)
             agree = sum(state.lp > self.state.lp - 5 - len(state.position) for state, _ in found)
             if self.state.log_prior > surprising or agree > 1 or len(found) == SEARCHES:
-                self.tuner.strictness = 1.0
                 return searches
-            self.state = self.new_start()
+            self.state = self.new_start(1.0)
 
     def _search(self, searches: list[Search]) -> Iterator[State]:
         """Rounds of search, until the log posterior stops rising and its estimate is quiet."""
@@ -206,6 +227,7 @@ class WarmUp:
             for pair in zip(self.target.blocks, self.kernel.proposals, strict=True)
         ]
         positions = np.empty((sweeps, len(self.state.position)))
+        levels = np.empty(sweeps)
         self._pace = math.ceil(sweeps / max(self._draws_left / 3, 1))
         for sweep in range(sweeps):
             kernel = self.kernel._replace(proposals=tuple(learner.proposal for learner in learners))
@@ -221,8 +243,9 @@ class WarmUp:
                         0,
                     )
                     self.state = again if again is not None and again.lp > -np.inf else self.state
-            positions[sweep] = self.state.position
+            positions[sweep], levels[sweep] = self.state.position, self.state.lp
             yield
+        self._level = float(levels.mean())
         self._accepted = min(learner.accepted for learner in learners)
         draws = np.vstack([*earlier, positions])
         proposals = [learner.refit(draws, self.options.random_walk_only) for learner in learners]
