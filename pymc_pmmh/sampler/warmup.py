@@ -156,7 +156,7 @@ class WarmUp:
             self.kernel = self.kernel._replace(moves=min(moves, MAX_MOVES))
 
     def _look_elsewhere(self) -> Generator[None, None, list[Search]]:
-        """A hard posterior may be a local mode. Search from afar, and move if that does far better."""
+        """A hard posterior may be a local mode. Search from afar, and move to a far better one."""
         state, kernel, size = self.state, self.kernel, len(self.state.position)
         for _ in range(FAR_SEARCHES * 3 // max(size, 3)):
             self.state = self.new_start(FAR)
