@@ -1,4 +1,4 @@
-"""R-hat and bulk ESS with all defaults, for five seeds. Name models to run only those."""
+"""R-hat and bulk ESS with all defaults. Name models, or seeds, to run only those."""
 
 import sys
 
@@ -16,9 +16,10 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
+    seeds = [int(word) for word in sys.argv[1:] if word.isdigit()] or range(5)
+    for name in [word for word in sys.argv[1:] if not word.isdigit()] or CASES:
         build, latent = CASES[name]
-        for seed in range(5):
+        for seed in seeds:
             result = fit(build(), seed, latent=latent)
             verdict = "ok" if result.rhat <= 1.01 and result.ess >= 800 else "FAILED"
             print(

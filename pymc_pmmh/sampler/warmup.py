@@ -151,8 +151,10 @@ class WarmUp:
                     return (yield from self._learn(elsewhere, may_leave=False))
             sweeps, widening = 2 * sweeps, 1.2 if slow else WINDOWS[-1][1]
         if self.options.moves is None:
-            easy = len(history) <= len(WINDOWS) + 2 and len(self.target.blocks) == 1
-            moves = math.ceil(needed * (0.7 if easy else 1.5))
+            moves = math.ceil(needed * (0.7 if len(self.target.blocks) == 1 else 1.5))
+            if len(history) > len(WINDOWS) + 2:
+                # What took this long to learn has corners that even the last window did not meet.
+                moves = math.ceil(max(1.5 * needed, sum(map(len, history)) / self.tune))
             self.kernel = self.kernel._replace(moves=min(moves, MAX_MOVES))
 
     def _look_elsewhere(self) -> Generator[None, None, list[Search]]:
