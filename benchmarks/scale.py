@@ -59,7 +59,7 @@ def panel(units, length, own=False):
         x = pymc_pmmh.MarkovProcess(
             "x",
             pm.Normal.dist(),
-            lambda x, unit: pm.Normal.dist(rho[unit * own] * x, sigma[unit * own]),
+            lambda x, unit: pm.Normal.dist(rho[unit % shape[0]] * x, sigma[unit % shape[0]]),
             panel="town",
             dims=("town", "time"),
         )
