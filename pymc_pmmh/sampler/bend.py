@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 KNOTS = 12
+STIFFNESS = np.array([0.01, 0.3, 10.0])
+"""The penalties on roughness to choose from. A stiff curve shows in few draws."""
 
 
 def _hats(knots: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -19,57 +21,74 @@ def _hats(knots: np.ndarray, at: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Bend:
-    """Shifts the other coordinates by a piecewise linear function of one. Volumes do not change."""
+    """Shifts a point by a piecewise linear function of how far it lies along the `driver`.
 
-    driver: int
+    No shift moves a point along the driver, so volumes do not change.
+    """
+
+    driver: np.ndarray
     knots: np.ndarray
     shifts: np.ndarray
+    gain: float = 0.0
+    """By how much it shrank the log volume of the draws, beyond what chance would."""
 
     def shift(self, x: np.ndarray) -> np.ndarray:
-        knots, at = self.knots, x[self.driver]
+        knots, at = self.knots, self.driver.dot(x)
         left = min(max(int(knots.searchsorted(at)) - 1, 0), KNOTS - 2)
         share = (at - knots[left]) / (knots[left + 1] - knots[left])
         return (1 - share) * self.shifts[left] + share * self.shifts[left + 1]
 
     def straighten(self, draws: np.ndarray) -> np.ndarray:
-        return draws - _hats(self.knots, draws[:, self.driver]) @ self.shifts
+        return draws - _hats(self.knots, draws @ self.driver) @ self.shifts
 
     @classmethod
     def fit(cls, draws: np.ndarray) -> Self | None:
-        """The bend that most shrinks the volume of the draws, if one shrinks it clearly."""
-        draws = np.unique(draws, axis=0)
+        """The bend that most shrinks the volume of the draws, if one shrinks it clearly.
+
+        The driver is a coordinate, or the direction in which the coordinates trade off most.
+        """
+        draws = draws[1:][np.diff(draws, axis=0).any(axis=1)]
         count, size = draws.shape
         if size < 2 or count < KNOTS * size or (np.ptp(draws, axis=0) == 0).any():
             return None
-        draws = draws - (mean := draws.mean(axis=0))
-        roughness = np.diff(np.eye(KNOTS), 2, axis=0)
-        best, least = None, _log_volume(draws) - 0.1 - 2 * KNOTS * size / count
-        for driver, at in enumerate(draws.T):
-            knots = np.linspace(at.min(), at.max(), KNOTS)
-            hats = _hats(knots, at)
-            # The penalty on roughness carries the curve through stretches with few draws.
-            curve = np.linalg.solve(hats.T @ hats + roughness.T @ roughness, hats.T @ draws)
-            shifts = curve - np.outer(
-                knots, at @ draws / at.dot(at)
-            )  # The covariance has the slope.
-            shifts[:, driver] = 0
-            if (volume := _log_volume(draws - hats @ shifts)) < least:
-                best, least = cls(driver, knots + mean[driver], shifts), volume
-        return best
+        mean, scales = draws.mean(axis=0), draws.std(axis=0)
+        white, root = np.linalg.qr(draws - mean)
+        long_axis = np.linalg.svd(root / scales)[2][0]
+        drivers = np.vstack([np.eye(size), long_axis]) / scales
+        drivers /= ((draws - mean) @ drivers.T).std(axis=0)[:, None]
+        curves = [_curve(white, (draws - mean) @ driver) for driver in drivers]
+        best = int(np.argmax([gain for gain, _, _ in curves]))
+        (gain, knots, shifts), driver = curves[best], drivers[best]
+        return cls(driver, knots + mean @ driver, shifts @ root, gain) if gain > 0.08 else None
 
     def pack(self) -> np.ndarray:
-        return np.r_[self.driver + 1, self.knots, self.shifts.ravel()]
+        return np.r_[self.driver, self.knots, self.shifts.ravel()]
 
     @staticmethod
     def packed_size(size: int) -> int:
-        return 1 + KNOTS * (1 + size)
+        return size + KNOTS * (1 + size)
 
     @classmethod
-    def unpack(cls, numbers: np.ndarray) -> Self | None:
+    def unpack(cls, numbers: np.ndarray, size: int) -> Self | None:
         """None from zeros."""
-        shifts = numbers[1 + KNOTS :].reshape(KNOTS, -1)
-        return cls(int(numbers[0]) - 1, numbers[1 : 1 + KNOTS], shifts) if numbers[0] else None
+        driver, knots, shifts = np.split(numbers, [size, size + KNOTS])
+        return cls(driver, knots, shifts.reshape(KNOTS, size)) if driver.any() else None
 
 
-def _log_volume(draws: np.ndarray) -> float:
-    return float(np.log(abs(np.diag(np.linalg.qr(draws, mode="r"))) + 1e-300).sum())
+def _curve(white: np.ndarray, at: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """The gain, knots and shifts of a penalised spline in `at`, for orthonormal columns."""
+    count, size = white.shape
+    knots = np.sinh(np.linspace(*np.arcsinh([at.min(), at.max()]), KNOTS))
+    hats, gaps = _hats(knots, at), np.diff(knots)
+    # The penalty on turning carries the curve through stretches with few draws.
+    turns = np.diff(np.diff(np.eye(KNOTS), axis=0) / gaps[:, None], axis=0)
+    gram = hats.T @ hats
+    inverses = np.linalg.inv(gram + STIFFNESS[:, None, None] * (turns.T @ turns))
+    # The straight part is left to the covariance.
+    moments = hats.T @ (white - np.outer(at, at @ white / count))
+    shifts = inverses @ moments
+    left = np.eye(size) - shifts.mT @ moments - moments.T @ shifts + shifts.mT @ gram @ shifts
+    freedom = np.trace(inverses @ gram, axis1=1, axis2=2) - 2
+    gains = -np.linalg.slogdet(left)[1] / 2 - 3 * (1 + freedom) * (size - 1) / count
+    best = gains.argmax()
+    return float(gains[best]), knots, shifts[best]

@@ -78,9 +78,4 @@ class Proposal:
     @classmethod
     def unpack(cls, numbers: np.ndarray, size: int) -> Self:
         (step, share), bend, fit = np.split(numbers, [2, 2 + Bend.packed_size(size)])
-        return cls(
-            Mixture.unpack(fit, size),
-            Bend.unpack(bend) if size else None,
-            float(step),
-            float(share),
-        )
+        return cls(Mixture.unpack(fit, size), Bend.unpack(bend, size), float(step), float(share))

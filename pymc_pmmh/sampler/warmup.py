@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_pmmh.estimators.likelihood import SHARED
-from pymc_pmmh.sampler.mixture import Mixture, effective_sizes
+from pymc_pmmh.sampler.history import History
+from pymc_pmmh.sampler.mixture import Mixture
 from pymc_pmmh.sampler.moves import Block, Kernel, Outcome, State, Target
 from pymc_pmmh.sampler.particles import COUNTS, Tuner
 from pymc_pmmh.sampler.proposals import Proposal
 from pymc_pmmh.sampler.search import Search
-from pymc_pmmh.sampler.window import Learner, has_spread
+from pymc_pmmh.sampler.window import Learner
 
 MAX_MOVES = 100
 """The cap on `moves_per_draw="auto"`."""
@@ -23,10 +24,8 @@ SEARCH_PARTICLES = 512
 SEARCHES = 3
 FAR_SEARCHES, FAR = 10, 3.5
 """How many more searches a hard posterior in few dimensions gets, and how far out they start."""
-WINDOWS = ((0.06, 1.6), (0.09, 1.6), (0.15, 1.4), (0.3, 1.1))
+FIRST_WINDOWS = ((0.06, 1.6), (0.09, 1.6), (0.15, 1.4))
 """Each one's share of the planned moves, and how much it widens the proposal."""
-SLOW = 6
-"""Moves for one effective sample, from which a posterior counts as hard."""
 POINTS = 8
 """At which the noise is measured."""
 PATIENCE = 40
@@ -119,51 +118,42 @@ class WarmUp:
         self.kernel = self.kernel._replace(proposals=tuple(Proposal(f, share=share) for f in fits))
 
     def _learn(self, searches: list[Search], may_leave: bool) -> Iterator[None]:
-        """Windows of growing length, and more while the fit spreads or the chain mixes slowly."""
+        """Windows of growing length, until the fit has stopped spreading and has enough draws."""
         self._start_proposals(searches)
-        planned = self.tune * self.sweeps_per_draw
+        planned, history = self.tune * self.sweeps_per_draw, History(self.kernel.proposals)
         if planned < 100:
-            self._retune(self._spread((yield from self._window(planned, [], 1.0))), COUNTS[-1])
+            yield from self._window(planned, history, 1.0)
+            self._retune(self._spread(history.latest(1)), COUNTS[-1])
             return
-        history: list[np.ndarray] = []
-        for share, widening in WINDOWS[:-1]:
-            sweeps = math.ceil(share * planned)
-            history.append((yield from self._window(sweeps, history[1:], widening)))
-        sweeps, widening = math.ceil(WINDOWS[-1][0] * planned), WINDOWS[-1][1]
+        for share, widening in FIRST_WINDOWS:
+            yield from self._window(math.ceil(share * planned), history, widening)
+        retuned_at, shortest = 0, len(history)
         while True:
-            if len(history) % 2 or widening > WINDOWS[-1][1]:
-                self._retune(self._spread(np.vstack(history[-2:])), COUNTS[-1])
-            before = self.kernel.proposals
-            history.append((yield from self._window(sweeps, history[-2:], widening)))
-            effective = min([self._accepted + 1, *effective_sizes(history[-1])])
-            needed = min(sweeps / effective, MAX_MOVES)
-            # Slow mixing means corners that the fit has missed, and a long run to repay the hunt.
-            slow = needed > SLOW
-            worthwhile = min(1.5 * needed, MAX_MOVES / 3) if slow else needed / 4
-            pairs = zip(before, self.kernel.proposals, strict=True)
-            if any(has_spread(*pair, mixes_well=needed < SLOW / 2 + 1) for pair in pairs):
-                worthwhile = MAX_MOVES / 3
-            if sum(map(len, history)) >= worthwhile * self.tune:
+            if len(history) >= 2 * retuned_at:
+                retuned_at = len(history)
+                self._retune(self._spread(history.latest(0.8)), COUNTS[-1])
+            widening = 1.2 if len(history) > shortest else 1.1
+            yield from self._window(max(shortest, len(history) // 6), history, widening)
+            needed, hard = min(history.moves_per_sample(), MAX_MOVES), history.is_hard()
+            # A hard posterior has corners that the fit has missed, and a long run repays the hunt.
+            wanted = np.inf if history.has_spread() else needed * (1.5 if hard else 1.0 if history.may_bend() else 0.25)
+            if len(history) >= min(wanted, MAX_MOVES / 3) * self.tune:
                 break
-            if may_leave and slow and len(history) > len(WINDOWS):
+            if may_leave and hard and len(history) >= 4 * shortest:
                 may_leave = False
-                if elsewhere := (yield from self._look_elsewhere()):
+                if elsewhere := (yield from self._look_elsewhere(history.level)):
                     return (yield from self._learn(elsewhere, may_leave=False))
-            sweeps, widening = 2 * sweeps, 1.2 if slow else WINDOWS[-1][1]
         if self.options.moves is None:
-            moves = math.ceil(needed * (0.7 if len(self.target.blocks) == 1 else 1.5))
-            if len(history) > len(WINDOWS) + 2:
-                # What took this long to learn has corners that even the last window did not meet.
-                moves = math.ceil(max(1.5 * needed, sum(map(len, history)) / self.tune))
-            self.kernel = self.kernel._replace(moves=min(moves, MAX_MOVES))
+            caution = 2.5 if hard else 0.7 if len(self.target.blocks) == 1 else 1.5
+            self.kernel = self.kernel._replace(moves=min(math.ceil(caution * needed), MAX_MOVES))
 
-    def _look_elsewhere(self) -> Generator[None, None, list[Search]]:
+    def _look_elsewhere(self, level: float) -> Generator[None, None, list[Search]]:
         """A hard posterior may be a local mode. Search from afar, and move to a far better one."""
         state, kernel, size = self.state, self.kernel, len(self.state.position)
         for _ in range(FAR_SEARCHES * 3 // max(size, 3)):
             self.state = self.new_start(FAR)
             searches = yield from self._climb()
-            if self.state.lp > self._level + 3 + size:
+            if self.state.lp > level + 3 + size:
                 return searches
         self.state, self.kernel = state, kernel
         return []
@@ -217,13 +207,12 @@ class WarmUp:
         deviations = (positions - positions.mean(axis=0)) / (positions.std(axis=0) + 1e-300)
         _, distinct = np.unique(positions, axis=0, return_index=True)
         order = distinct[np.argsort((deviations[distinct] ** 2).sum(axis=1))]
-        ranks = np.linspace(0, 1, POINTS) ** 0.5 * (len(order) - 1)
+        points = np.clip(len(positions) // 150, POINTS, 3 * POINTS)
+        ranks = np.linspace(0, 1, points) ** 0.5 * (len(order) - 1)
         return [self.target.parameters.constrain(p)[2] for p in positions[order[ranks.astype(int)]]]
 
-    def _window(
-        self, sweeps: int, earlier: list[np.ndarray], widening: float
-    ) -> Generator[None, None, np.ndarray]:
-        """Sample, then fit the proposals to these draws and the `earlier` ones."""
+    def _window(self, sweeps: int, history: History, widening: float) -> Iterator[None]:
+        """Sample, then fit the proposals to all but the earliest draws."""
         learners = [
             Learner(*pair, widening)
             for pair in zip(self.target.blocks, self.kernel.proposals, strict=True)
@@ -247,9 +236,8 @@ class WarmUp:
                     self.state = again if again is not None and again.lp > -np.inf else self.state
             positions[sweep], levels[sweep] = self.state.position, self.state.lp
             yield
-        self._level = float(levels.mean())
-        self._accepted = min(learner.accepted for learner in learners)
-        draws = np.vstack([*earlier, positions])
-        proposals = [learner.refit(draws, self.options.random_walk_only) for learner in learners]
-        self.kernel = self.kernel._replace(proposals=tuple(proposals))
-        return positions
+        history.add(positions, levels, min(learner.accepted for learner in learners))
+        draws = history.latest(0.85)
+        proposals = tuple(each.refit(draws, self.options.random_walk_only) for each in learners)
+        self.kernel = self.kernel._replace(proposals=proposals)
+        history.fits[len(history)] = proposals

@@ -16,16 +16,6 @@ MOST_SHARE = 0.8
 """Of independent draws in a window. It is the walk that finds what the fit has missed."""
 
 
-def has_spread(before: Proposal, after: Proposal, mixes_well: bool) -> bool:
-    """Whether a window widened the fit in some direction, so that there may be more to find.
-
-    Where the chain mixes well and no ridge bends, a little widening is only sampling error.
-    """
-    stretch = before.fit.whiteners[0] @ after.fit.roots[0]
-    most = (1.5 if mixes_well and after.bend is None else 1.2) + len(stretch) / 50
-    return bool(stretch.size) and np.linalg.norm(stretch, 2) > most
-
-
 class Learner:
     """What one block's moves show during a window."""
 
