@@ -13,14 +13,7 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
 
 from pymc_pmmh.process.op import Dynamics, make_paths
 from pymc_pmmh.process.schedule import Clock, as_times, check_steps, check_times, new_clock
-from pymc_pmmh.process.tracing import (
-    Keys,
-    States,
-    as_state,
-    call_with_clock,
-    draws_in,
-    trace_step,
-)
+from pymc_pmmh.process.tracing import Keys, States, as_state, call_with_clock, draws_in, trace_step
 from pymc_pmmh.process.values import Values
 
 type Dims = str | Sequence[str] | None
@@ -73,7 +66,8 @@ def MarkovProcess(
     -------
     The path, or for named states an object with one path for each name.
     """
-    model, dims, clock = pm.modelcontext(None), _as_tuple(dims), new_clock()
+    model = pm.modelcontext(None)
+    dims = _as_tuple(dims)
     if panel is not None and (dims[:1] != (panel,) or len(dims) < 2):
         raise ValueError(f"`dims` of '{name}' must begin with its panel, '{panel}', and then time.")
     if max_dt is not None:
@@ -86,22 +80,26 @@ def MarkovProcess(
     lengths = [model.dim_lengths.get(dim) for dim in dims] if shape is None else _as_tuple(shape)
     grid, start = _read_times(name, times, t0, max_dt, [*lengths, None, None][:leading])
 
+    clock = new_clock()
     if callable(init) and not isinstance(init, Variable):
         init = call_with_clock(init, f"`init` of '{name}'", (), {"unit": clock.unit})
     keys = tuple(init) if isinstance(init, Mapping) else None
-    reset, state_dims = _as_tuple(reset), state_dims or {}
+    reset = _as_tuple(reset)
+    state_dims = state_dims or {}
     if unknown := [key for key in (*reset, *state_dims) if key not in (keys or ())]:
         raise ValueError(
             f"`reset` or `state_dims` names {unknown}, but '{name}' has no such state."
         )
     if keys is None:
-        names, inits, own_dims, own_lengths = [name], [init], [dims[leading:]], [lengths[leading:]]
+        names, inits = [name], [init]
+        own_dims, own_lengths = [dims[leading:]], [lengths[leading:]]
     elif len(lengths) > leading or not keys:
         raise ValueError(
             f"'{name}' needs at least one named state, and the axes of those go in `state_dims`."
         )
     else:
-        names, inits = [f"{name}_{key}" for key in keys], [init[key] for key in keys]
+        names = [f"{name}_{key}" for key in keys]
+        inits = [init[key] for key in keys]
         own_dims = [_as_tuple(state_dims.get(key)) for key in keys]
         own_lengths = [[model.dim_lengths.get(dim) for dim in own] for own in own_dims]
     if taken := [n for n in names if model.name_for(n) in model.named_vars]:
@@ -137,6 +135,11 @@ def _shape(variable: Variable, placeholders: Sequence[Variable] = ()) -> tuple[i
     return Values(zeros).shape(variable)
 
 
+def _size(length: Any) -> int:
+    """A length, which may be symbolic, with the model's present data."""
+    return int(Values({})[pt.as_tensor(length)])
+
+
 def _read_times(
     name: str, times: Any, t0: Any, max_dt: float | None, lengths: Sequence[Any]
 ) -> tuple[Variable, Variable]:
@@ -155,31 +158,37 @@ def _read_times(
             raise ValueError(f"`{argument}` of '{name}' must be data: it cannot be random.")
         return values.astype("float64")
 
-    values = Values({})
     if times is None:
-        check_steps(name, values[pt.as_tensor(length)])
-    times = pt.arange(length, dtype="float64") if times is None else tensor(times, "times")
+        check_steps(name, _size(length))
+        times = pt.arange(length, dtype="float64")
+    else:
+        times = tensor(times, "times")
     if not times.ndim:
         raise ValueError(f"`times` of '{name}' must be an array. For a length, use `shape`.")
     if units is None and times.ndim == 2:
         units = times.shape[0]
     if units is None:
         raise ValueError(f"The panel of '{name}' must be a dim that the model has coords for.")
+    values = Values({})
     found = values.shape(times)
-    wanted = [
-        int(values[pt.as_tensor(n)]) for n in (units, found[-1] if length is None else length)
-    ]
-    if times.ndim > len(lengths) or found not in (tuple(wanted), tuple(wanted[1:])):
+    n_units = _size(units)
+    n_times = found[-1] if length is None else _size(length)
+    if times.ndim > len(lengths) or found not in ((n_units, n_times), (n_times,)):
+        in_each = f" in each of {n_units} series" if len(lengths) == 2 else ""
         raise ValueError(
-            f"`times` of '{name}' has shape {found}, but its dims or shape ask for "
-            + f"{wanted[1]} times"
-            + (f" in each of {wanted[0]} series." if len(lengths) == 2 else ".")
+            f"`times` of '{name}' has shape {found}, but its dims or shape ask for {n_times} "
+            f"times{in_each}."
         )
     grid = pt.broadcast_to(times, (units, times.shape[-1]))
-    start = grid[:, :1].ravel() if t0 is None else tensor(t0, "t0")
-    if t0 is not None and values.shape(start) not in ((), (wanted[0],)):
-        raise ValueError(f"`t0` of '{name}' must be one number, or one for each series of a panel.")
-    start = pt.broadcast_to(start, (units,)) if t0 is not None else start
+    if t0 is None:
+        start = grid[:, :1].ravel()
+    else:
+        start = tensor(t0, "t0")
+        if values.shape(start) not in ((), (n_units,)):
+            raise ValueError(
+                f"`t0` of '{name}' must be one number, or one for each series of a panel."
+            )
+        start = pt.broadcast_to(start, (units,))
     check_times(name, values[grid], values[start], max_dt)
     return grid, start
 
@@ -190,7 +199,7 @@ def _read_init(name: str, init: Any, lengths: Sequence[Any], clock: Clock) -> Va
     found = _shape(init, clock)
     if not lengths or (None in lengths and len(lengths) == len(found)):
         return pt.specify_shape(init, found)
-    wanted = tuple(n if n is None else int(Values({})[pt.as_tensor(n)]) for n in lengths)
+    wanted = tuple(None if n is None else _size(n) for n in lengths)
     if found == () and None not in wanted and not draws_in([init], pm.modelcontext(None).basic_RVs):
         return pt.broadcast_to(init, wanted)
     if found != wanted:
@@ -207,28 +216,29 @@ def _read_transition(
     """The states' placeholders, starts and next values, all of one type for each state."""
     label = f"`transition` of '{name}'"
     dtypes = [init.dtype for init in inits]
+    shapes = [init.type.shape for init in inits]
     while True:
-        states = [
-            pt.tensor(dtype=d, shape=i.type.shape) for d, i in zip(dtypes, inits, strict=True)
-        ]
+        states = [pt.tensor(dtype=d, shape=shape) for d, shape in zip(dtypes, shapes, strict=True)]
         step = trace_step(transition, label, keys, states, clock)
-        real = [_is_real(out) or d == "float64" for out, d in zip(step, dtypes, strict=True)]
-        if dtypes == (dtypes := ["float64" if is_real else "int64" for is_real in real]):
-            break  # Otherwise an integer start has turned out to be a real state: trace it as one.
+        needed = [
+            "float64" if dtype == "float64" or _is_real(output) else "int64"
+            for output, dtype in zip(step, dtypes, strict=True)
+        ]
+        if needed == dtypes:
+            break
+        dtypes = needed  # An integer start has turned out to be a real state: trace it as one.
     for key, state, output in zip(keys or [name], states, step, strict=True):
         if (found := _shape(output, [*states, *clock])) != state.type.shape:
             raise ValueError(
                 f"{label} returns shape {found} for '{key}', whose `init` has shape "
                 f"{state.type.shape}."
             )
-    return (
-        states,
-        [init.astype(state.dtype) for init, state in zip(inits, states, strict=True)],
-        [
-            pt.specify_shape(o, s.type.shape).astype(s.dtype)
-            for o, s in zip(step, states, strict=True)
-        ],
-    )
+    starts = [init.astype(dtype) for init, dtype in zip(inits, dtypes, strict=True)]
+    step = [
+        pt.specify_shape(output, state.type.shape).astype(state.dtype)
+        for output, state in zip(step, states, strict=True)
+    ]
+    return states, starts, step
 
 
 def _is_real(output: Variable) -> bool:

@@ -31,10 +31,11 @@ def euler_multinomial(n: Any, rates: Sequence[Any], dt: Any) -> tuple[TensorVari
     routes = [pt.as_tensor(rate).astype("float64") for rate in rates]
     if not routes:
         raise ValueError("`euler_multinomial` needs the rate of at least one route.")
-    remaining, counts = [sum(routes[k:]) for k in range(len(routes))], []
+    remaining = [sum(routes[k:]) for k in range(len(routes))]
     # A negative rate makes the probability NaN, which the filter reports.
     valid = reduce(pt.and_, [rate >= 0 for rate in routes])
     left = pm.Binomial.dist(n, pt.switch(valid, -pt.expm1(-remaining[0] * dt), float("nan")))
+    counts = []
     for rate, total in zip(routes[:-1], remaining, strict=False):
         counts.append(pm.Binomial.dist(left, pt.switch(total > 0, rate / total, 0.0)))
         left = left - counts[-1]

@@ -51,7 +51,11 @@ class MarkovProcessRV(SymbolicRandomVariable):
 
     def dynamics(self, inputs: Sequence[Variable]) -> Dynamics:
         """The process in terms of a node's inputs, which may have been replaced since."""
-        return self.template.substitute(dict(zip(self.stand_ins, inputs, strict=False)))
+        return self.template.substitute(self.bind(inputs))
+
+    def bind(self, inputs: Sequence[Variable]) -> dict[Variable, Variable]:
+        """The input that each stand-in stands for. The RNGs, which come last, have none."""
+        return dict(zip(self.stand_ins, inputs, strict=False))
 
     def make_thunk(
         self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
@@ -86,7 +90,8 @@ def make_paths(process: Dynamics, model_variables: Sequence[Variable]) -> list[V
 
     # Two processes may be given one `.dist()`. With new RNGs, each has a draw of its own.
     own = {rng: pt.random.shared_rng(seed=0) for rng in _rngs([*template.init, *template.step])}
-    template, rngs = template.substitute(own), [rng.type() for rng in own]
+    template = template.substitute(own)
+    rngs = [rng.type() for rng in own]
     paths, next_rngs = _simulate(template.substitute(dict(zip(own.values(), rngs, strict=True))))
     op = MarkovProcessRV(
         [*stand_ins, *rngs],
@@ -124,16 +129,16 @@ def _scan(
 
 def _simulate(process: Dynamics) -> tuple[list[Variable], dict[Variable, Variable]]:
     """One loop draws each unit's start, and another takes the steps of unit after unit."""
-    steps, units = schedule(process.times, process.t0, process.max_dt), process.times.shape[0]
+    steps = schedule(process.times, process.t0, process.max_dt)
+    units = process.times.shape[0]
     starts, init_rngs = _scan(process.init, {process.clock.unit: pt.arange(units)}, {})
 
     opens_unit, opens_gap = pt.scalar(dtype="bool"), pt.scalar(dtype="bool")
     latest = [state.type() for state in process.states]
     own_starts = [state.type() for state in process.states]
     previous = {}
-    for state, last, start, reset in zip(
-        process.states, latest, own_starts, process.reset, strict=True
-    ):
+    columns = zip(process.states, latest, own_starts, process.reset, strict=True)
+    for state, last, start, reset in columns:
         value = pt.switch(opens_unit, start, last)
         previous[state] = pt.switch(opens_gap, pt.zeros_like(value), value) if reset else value
     unit = steps.clock.unit
@@ -148,9 +153,7 @@ def _simulate(process: Dynamics) -> tuple[list[Variable], dict[Variable, Variabl
 
     taken = steps.counts.ravel().cumsum().reshape(steps.counts.shape)
     kept = pt.where(steps.counts.cumsum(axis=1) > 0, units + taken - 1, pt.arange(units)[:, None])
-    paths = [
-        pt.concatenate([start, later])[kept] for start, later in zip(starts, moved, strict=True)
-    ]
+    paths = [pt.concatenate(pair)[kept] for pair in zip(starts, moved, strict=True)]
     return _in_path_shape(process, paths), init_rngs | step_rngs
 
 
@@ -169,13 +172,12 @@ def _for_each(graphs: Sequence[Variable], values: dict[Variable, Variable]) -> l
 
 @_support_point.register(MarkovProcessRV)
 def _constant_path(op: MarkovProcessRV, rv: Variable, *inputs: Variable) -> Variable:
-    process = op.dynamics(inputs[: len(op.stand_ins)])
+    process = op.dynamics(inputs)
     # Draws are replaced in the template, where the model's own random variables do not show.
     [typical] = without_draws([op.template.init[rv.index]])
-    [typical] = substitute([typical], dict(zip(op.stand_ins, inputs, strict=False)))
-    [typical] = _for_each(
-        [typical], {process.clock.unit: pt.arange(process.times.shape[0])[:, None]}
-    )
+    [typical] = substitute([typical], op.bind(inputs))
+    units = pt.arange(process.times.shape[0])
+    [typical] = _for_each([typical], {process.clock.unit: units[:, None]})
     path = pt.broadcast_to(typical, (*process.times.shape, *process.states[rv.index].type.shape))
     return path if process.is_panel else path[0]
 
@@ -194,14 +196,14 @@ def _path_density(
         terms = [NoDensity(process.name)(value, *parameters) for value in values]
     else:
         paths = [value if process.is_panel else value[None] for value in values]
-        units, times = pt.arange(process.times.shape[0]), process.times
+        units = pt.arange(process.times.shape[0])
         at_start = {state: path[:, 0] for state, path in zip(new, paths, strict=True)}
         first = _for_each(first, at_start | {process.clock.unit: units})
-        clock = schedule(times, process.t0, None).clock
+        clock = schedule(process.times, process.t0, None).clock
         steps = dict(zip(process.clock, clock, strict=True))
         for state, following, path in zip(process.states, new, paths, strict=True):
             steps[state] = path[clock.unit, clock.index - 1]
             steps[following] = path[clock.unit, clock.index]
         terms = [a.sum() + b.sum() for a, b in zip(first, _for_each(later, steps), strict=True)]
-        terms = substitute(terms, dict(zip(op.stand_ins, inputs, strict=False)))
+        terms = substitute(terms, op.bind(inputs))
     return terms if len(terms) > 1 else terms[0]

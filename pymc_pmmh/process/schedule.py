@@ -36,9 +36,8 @@ def as_times(values: Any, name: str, argument: str) -> np.ndarray:
     if isinstance(values, list | tuple) and values and np.ndim(values[0]):
         rows = [as_times(row, name, argument) for row in values]
         width = max(map(len, rows))
-        return np.array(
-            [np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in rows]
-        )
+        padded = [np.pad(row, (0, width - len(row)), constant_values=np.nan) for row in rows]
+        return np.array(padded)
     array = np.asanyarray(values)
     if array.dtype == np.float32:  # Read 0.1 as 0.1, or rounding would add a substep.
         array = array.astype(str)

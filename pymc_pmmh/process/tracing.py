@@ -102,9 +102,9 @@ def in_order(variables: Sequence[Variable]) -> list[Variable]:
 def as_state(value: Any, demand: str) -> TensorVariable:
     """A tensor of 64-bit integers or floats."""
     try:
-        tensor = pt.as_tensor(
-            value if isinstance(value, Variable | list | tuple) else np.asarray(value)
-        )
+        if not isinstance(value, Variable | list | tuple):
+            value = np.asarray(value)
+        tensor = pt.as_tensor(value)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise TypeError(f"{demand} numbers or tensors: {error}") from error
     return tensor.astype("float64" if tensor.dtype.startswith("float") else "int64")
@@ -180,7 +180,8 @@ def trace_step(
     function: Callable[..., Any], label: str, keys: Keys, states: Sequence[Variable], clock: Clock
 ) -> list[TensorVariable]:
     """The next state that a transition or guide returns, in the order of `states`."""
-    model, began = pm.modelcontext(None), _age(pt.scalar())
+    model = pm.modelcontext(None)
+    began = _age(pt.scalar())
     state = states[0] if keys is None else States(**dict(zip(keys, states, strict=True)))
     result = call_with_clock(function, label, (state,), clock._asdict())
     result = vars(result) if isinstance(result, States) else result
