@@ -13,6 +13,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
+from pymc_pmmh.graph.dependence import not_rngs
 from pymc_pmmh.kernels.native import LANES
 
 _FLOATS = ctypes.POINTER(ctypes.c_double)
@@ -59,9 +60,8 @@ def random_variable(op: RandomVariable, dtypes: Sequence[str]) -> Batched:
         try:
             return op.rng_fn(rng, *arrays, (count,))
         except ValueError:  # Some particle's parameters are invalid: find out which.
-            draws = [
-                _attempt(op, rng, [array[i : i + 1] for array in arrays]) for i in range(count)
-            ]
+            singles = ([array[i : i + 1] for array in arrays] for i in range(count))
+            draws = [_attempt(op, rng, single) for single in singles]
             return np.stack(np.broadcast_arrays(*draws))
 
     return draw
@@ -82,17 +82,10 @@ def any_node(node: Apply, fixed: dict[Any, Any], varying: Sequence[Any], ndim: i
         v: pt.shape_padleft(core, ndim) if ndim else core
         for v, core in zip(varying, cores, strict=True)
     }
-    new |= {v: v.type.make_constant(value) for v, value in fixed.items()} | {
-        v: v.type() for v in rngs
-    }
+    new |= {v: v.type.make_constant(value) for v, value in fixed.items()}
+    new |= {v: v.type() for v in rngs}
     outputs = node.clone_with_new_inputs([new[v] for v in node.inputs], strict=False).outputs
-    result = pt.concatenate(
-        [
-            pt.as_tensor(v).ravel().astype("float64")
-            for v in outputs
-            if not isinstance(v.type, RandomType)
-        ]
-    )
+    result = pt.concatenate([pt.as_tensor(v).ravel().astype("float64") for v in not_rngs(outputs)])
     if rngs:  # Vectorising would give every particle the same draw.
         one = pytensor.function([*cores, *map(new.get, rngs)], result, on_unused_input="ignore")
 

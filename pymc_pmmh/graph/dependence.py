@@ -1,6 +1,6 @@
 """What each variable of a graph varies with."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Flag, auto
 from typing import Any
 
@@ -62,6 +62,10 @@ def is_random(node: Apply) -> bool:
     return any(isinstance(v.type, RandomType) for v in node.inputs)
 
 
+def not_rngs(variables: Iterable[Variable]) -> list[Variable]:
+    return [v for v in variables if not isinstance(v.type, RandomType)]
+
+
 def _shaped_like_output(node: Apply) -> list[Variable]:
     if isinstance(node.op, Elemwise):
         return [v for v in node.inputs if v.broadcastable == node.outputs[0].broadcastable]
@@ -82,6 +86,7 @@ def shape_inputs(node: Apply) -> list[Variable]:
     if isinstance(node.op, basic.Alloc | Reshape | extra_ops.Repeat | basic.Split):
         return node.inputs[1:]
     if isinstance(node.op, RandomVariable) or getattr(node.op, "extended_signature", None):
-        return [size for size in [node.op.size_param(node)] if size is not None]
+        size = node.op.size_param(node)
+        return [] if size is None else [size]
     ragged = basic.ARange | basic.AllocEmpty | basic.Nonzero | extra_ops.Unique | basic.Eye
     return node.inputs if isinstance(node.op, ragged) else []

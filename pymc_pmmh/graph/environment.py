@@ -38,8 +38,9 @@ class Environment:
 
     def add_constant(self, values: Any) -> int:
         values = np.asarray(values, float).ravel()
-        self.constants.append((self._reserve(values.size), values))
-        return self.constants[-1][0]
+        start = self._reserve(values.size)
+        self.constants.append((start, values))
+        return start
 
     def add_table(self, variable: Variable, size: int) -> int:
         if variable not in self.offsets:
@@ -73,9 +74,8 @@ class Environment:
         for node in ordered(outputs.values()):
             new[node.key] = node
             if node.level > Level.THETA and node.args:
-                new[node.key] = Expr(
-                    node.op, [hoisted(a) for a in node.args], node.value, node.level
-                )
+                args = [hoisted(arg) for arg in node.args]
+                new[node.key] = Expr(node.op, args, node.value, node.level)
         return write_kernel({row: hoisted(expr) for row, expr in outputs.items()}, label)
 
     def new_array(self) -> np.ndarray:

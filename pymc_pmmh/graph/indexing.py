@@ -34,11 +34,13 @@ def write(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
     if any(s.depends(v) for v in node.inputs[2:]):
         return _write_at_variable_index(s, node, flat)
     targets = np.asarray(s.ids(old)[_concrete(s, indices_of(node), {})])
-    sources, targets = np.broadcast_to(s.ids(new), targets.shape).ravel(), targets.ravel()
+    sources = np.broadcast_to(s.ids(new), targets.shape).ravel()
+    targets = targets.ravel()
     terms: list[Expr] = []
     while True:  # An increment may reach one element many times.
-        written, last = np.full(s.ids(old).size, -1), np.full(s.ids(old).size, -1)
-        written[targets], last[targets] = sources, np.arange(targets.size)
+        written, last = np.full((2, s.ids(old).size), -1)
+        written[targets] = sources
+        last[targets] = np.arange(targets.size)
         hit = (flat >= 0) & (written[flat] >= 0)
         if node.op.set_instead_of_inc:
             return switch(hit, s.pick(new, written, flat), s.element(old, np.where(hit, -1, flat)))
@@ -70,21 +72,23 @@ def _write_at_variable_index(s: Scalariser, node: Apply, flat: Flat) -> Expr | N
 
 def read_at_variable_index(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     """Indexing by the clock, by θ or by the state."""
-    array, indices, ids = node.inputs[0], indices_of(node), s.ids(node.inputs[0])
+    array = node.inputs[0]
+    indices = indices_of(node)
+    ids = s.ids(array)
     varying = [i for i, v in enumerate(indices) if not isinstance(v, slice) and s.depends(v)]
     zeros = {i: np.zeros(s.shape(indices[i]), int) for i in varying}
     base = np.where(flat >= 0, np.asarray(ids[_concrete(s, indices, zeros)]).flat[flat], -1)
     widths = [v.ndim if getattr(v, "dtype", "") == "bool" else 1 for v in indices]
     unknown = []
     for i in varying:
-        axis, own = sum(widths[:i]), s.ids(indices[i])
+        axis = sum(widths[:i])
+        own = s.ids(indices[i])
         length, stride = ids.shape[axis], math.prod(ids.shape[axis + 1 :])
         # Indexing an array that counts along this axis shows which index each output element uses.
         counting = np.arange(own.size).reshape(-1, *[1] * (ids.ndim - axis - 1))
         counting = np.broadcast_to(counting, (*ids.shape[:axis], own.size, *ids.shape[axis + 1 :]))
-        index = s.pick(
-            indices[i], np.asarray(counting[_concrete(s, indices, zeros | {i: own})]), flat
-        )
+        used = np.asarray(counting[_concrete(s, indices, zeros | {i: own})])
+        index = s.pick(indices[i], used, flat)
         index = switch(apply("lt", index, 0), index + length, index)
         if not index.known:
             unknown.append((index, length, stride))
@@ -95,13 +99,16 @@ def read_at_variable_index(s: Scalariser, node: Apply, flat: Flat) -> Expr:
                 f"index {position.max()} is out of bounds for an axis of size {length}"
             )
         base = np.where(base >= 0, base + position * stride, -1)
-    if not unknown:
-        return s.element(array, base)
+    return _read_at_run_time(s, array, base, unknown) if unknown else s.element(array, base)
 
+
+def _read_at_run_time(
+    s: Scalariser, array: Variable, base: Flat, unknown: Sequence[tuple[Expr, int, int]]
+) -> Expr:
+    """Step from `base` by each (index, length, stride). An index out of range gives NaN."""
     if math.prod(length for _, length, _ in unknown) > UNROLL and s.is_shared(array):
-        inside = fold(
-            "and", (apply("and", apply("ge", i, 0), apply("lt", i, n)) for i, n, _ in unknown)
-        )
+        in_range = (apply("and", apply("ge", i, 0), apply("lt", i, n)) for i, n, _ in unknown)
+        inside = fold("and", in_range)
         offset = switch(inside, fold("add", (index * stride for index, _, stride in unknown)), 0)
         return switch(inside, s.look_up(array, base, offset), np.nan)
     result = constant(np.nan)

@@ -23,6 +23,8 @@ from pymc_pmmh.process.schedule import new_clock
 from pymc_pmmh.process.tracing import detached, is_draw, rebuild, substitute, trace_step
 from pymc_pmmh.process.values import Values
 
+type StandIns = Mapping[Variable, Variable]
+
 TIME_SERIES = (RandomWalkRV, AutoRegressiveRV, EulerMaruyamaRV)
 
 
@@ -53,6 +55,10 @@ class Latent:
     def is_iid(self) -> bool:
         return self.whole is not None
 
+    @property
+    def has_user_guide(self) -> bool:
+        return self.init_weight is not None or self.step_weight is not None
+
 
 def is_process(rv: Variable) -> bool:
     return isinstance(rv.owner.op, (MarkovProcessRV, *TIME_SERIES))
@@ -70,10 +76,11 @@ def _cells(
 
 
 def readings(
-    rvs: Sequence[Variable], stand_ins: Mapping[Variable, Variable], trial: Values, guide: Any
+    rvs: Sequence[Variable], stand_ins: StandIns, trial: Values, guide: Any
 ) -> list[Latent]:
     """The ways to see one node's variables as a panel, that with the most units first."""
-    rv, shape = rvs[0], trial.shape(stand_ins[rvs[0]])
+    rv = rvs[0]
+    shape = trial.shape(stand_ins[rv])
     if isinstance(rv.owner.op, MarkovProcessRV):
         found = [_markov_process(rvs, stand_ins, trial)]
     else:
@@ -90,9 +97,7 @@ def readings(
     return found if guide is None else [_guided(latent, guide, stand_ins) for latent in found]
 
 
-def _markov_process(
-    rvs: Sequence[Variable], stand_ins: Mapping[Variable, Variable], trial: Values
-) -> Latent:
+def _markov_process(rvs: Sequence[Variable], stand_ins: StandIns, trial: Values) -> Latent:
     node = rvs[0].owner
     dynamics = node.op.dynamics(rebuild(node.inputs, stand_ins))
     if len(rvs) < len(dynamics.states):
@@ -112,7 +117,8 @@ def _panel(
     rv: Variable, batch: tuple[int, ...], axes: tuple[int, ...], length: int
 ) -> tuple[Dynamics, Callable[..., Variable]]:
     """A process yet to be filled in, and a function that takes a unit's share of a tensor."""
-    clock, units = new_clock(), math.prod(batch[axis] for axis in axes)
+    clock = new_clock()
+    units = math.prod(batch[axis] for axis in axes)
     others = tuple(n for axis, n in enumerate(batch) if axis not in axes)
 
     def own(tensor: Any, core: tuple[int, ...] = ()) -> Variable:
@@ -120,17 +126,15 @@ def _panel(
         return tensor.reshape((units, *others, *core))[clock.unit]
 
     times = pt.broadcast_to(pt.arange(length, dtype="float64"), (units, length))
-    return Dynamics(
-        rv.name, None, [], clock, [], [], [False], times, times[:, 0], is_panel=bool(axes)
-    ), own
+    dynamics = Dynamics(
+        rv.name, keys=None, states=[], clock=clock, init=[], step=[], reset=[False], times=times,
+        t0=times[:, 0], is_panel=bool(axes),
+    )  # fmt: skip
+    return dynamics, own
 
 
 def _effects(
-    rv: Variable,
-    stand_ins: Mapping[Variable, Variable],
-    trial: Values,
-    axes: tuple[int, ...],
-    guide: Any,
+    rv: Variable, stand_ins: StandIns, trial: Values, axes: tuple[int, ...], guide: Any
 ) -> Latent:
     shape = trial.shape(stand_ins[rv])
     prior = whole = detached(rv, stand_ins)
@@ -138,19 +142,7 @@ def _effects(
     dynamics, own = _panel(rv, shape[:batch_ndim], axes, 1)
     weight = None
     if guide is not None:
-        if not (isinstance(guide, Variable) and is_draw(guide)) or guide in stand_ins:
-            raise TypeError(
-                f"The guide for '{rv.name}' must be a `.dist()`, such as `pm.StudentT.dist()`."
-            )
-        if (guide.owner.op.ndim_supp, guide.dtype[0]) != (rv.owner.op.ndim_supp, rv.dtype[0]):
-            raise TypeError(
-                f"The guide for '{rv.name}' must match it in being discrete or continuous, and in "
-                "being univariate or multivariate."
-            )
-        try:
-            np.broadcast_to(np.empty(trial.shape(detached(guide, stand_ins))), shape)
-        except ValueError as error:
-            raise ValueError(f"The guide for '{rv.name}' must fit its shape, {shape}.") from error
+        _check_effects_guide(rv, guide, stand_ins, trial)
         whole = change_dist_size(detached(guide, stand_ins), shape[:batch_ndim])
         weight = own(pm.logp(prior, stand_ins[rv]) - pm.logp(whole, stand_ins[rv])).sum()
     elif rv.owner.op.name in ("flat", "half_flat"):
@@ -160,13 +152,29 @@ def _effects(
     return Latent({rv: _cells(shape, axes, ())}, dynamics, axes, (), whole, init_weight=weight)
 
 
+def _check_effects_guide(rv: Variable, guide: Any, stand_ins: StandIns, trial: Values) -> None:
+    if not (isinstance(guide, Variable) and is_draw(guide)) or guide in stand_ins:
+        raise TypeError(
+            f"The guide for '{rv.name}' must be a `.dist()`, such as `pm.StudentT.dist()`."
+        )
+    if (guide.owner.op.ndim_supp, guide.dtype[0]) != (rv.owner.op.ndim_supp, rv.dtype[0]):
+        raise TypeError(
+            f"The guide for '{rv.name}' must match it in being discrete or continuous, and in "
+            "being univariate or multivariate."
+        )
+    shape = trial.shape(stand_ins[rv])
+    try:
+        np.broadcast_to(np.empty(trial.shape(detached(guide, stand_ins))), shape)
+    except ValueError as error:
+        raise ValueError(f"The guide for '{rv.name}' must fit its shape, {shape}.") from error
+
+
 def _time_series(
-    rv: Variable,
-    stand_ins: Mapping[Variable, Variable],
-    shape: tuple[int, ...],
-    axes: tuple[int, ...],
+    rv: Variable, stand_ins: StandIns, shape: tuple[int, ...], axes: tuple[int, ...]
 ) -> Latent:
-    op, inputs, lags = rv.owner.op, rebuild(rv.owner.inputs, stand_ins), 1
+    op = rv.owner.op
+    inputs = rebuild(rv.owner.inputs, stand_ins)
+    lags = 1
     time_axis = rv.ndim - op.ndim_supp
     dynamics, own = _panel(rv, shape[:time_axis], axes, shape[time_axis])
     if isinstance(op, RandomWalkRV):
@@ -178,12 +186,12 @@ def _time_series(
         init = own(inputs[0]).astype(rv.dtype)
         state = init.type()
         drift, diffusion = op.sde_fn(state, *map(own, inputs[2:-1]))
-        step = pm.Normal.dist(
-            state + op.dt * drift, np.sqrt(op.dt) * diffusion, shape=state.type.shape
-        )
+        mean = state + op.dt * drift
+        step = pm.Normal.dist(mean, np.sqrt(op.dt) * diffusion, shape=state.type.shape)
     else:
         lags = op.ar_order
-        rhos, start = own(inputs[0], (lags + op.constant_term,)), own(inputs[2], (lags,))
+        rhos = own(inputs[0], (lags + op.constant_term,))
+        start = own(inputs[2], (lags,))
         # The starting values wait at the back of the state, and come round to the front in turn.
         init = pt.stack([start[..., -lag] for lag in range(lags)]).astype(rv.dtype)
         state = init.type()
@@ -195,8 +203,9 @@ def _time_series(
     return Latent({rv: _cells(shape, axes, (time_axis,))}, dynamics, axes, (time_axis,), lags=lags)
 
 
-def _guided(latent: Latent, guide: Any, stand_ins: Mapping[Variable, Variable]) -> Latent:
-    process, label = latent.dynamics, f"The guide for '{latent.dynamics.name}'"
+def _guided(latent: Latent, guide: Any, stand_ins: StandIns) -> Latent:
+    process = latent.dynamics
+    label = f"The guide for '{process.name}'"
     if isinstance(guide, Variable) or not callable(guide):
         raise TypeError(f"{label} must be a function like its transition.")
     step = rebuild(trace_step(guide, label, process.keys, process.states, process.clock), stand_ins)
@@ -206,13 +215,13 @@ def _guided(latent: Latent, guide: Any, stand_ins: Mapping[Variable, Variable]) 
                 f"{label} must return states of the same type and shape as its transition."
             )
     values = [state.type() for state in process.states]
-    densities = [step_density(graphs, values) for graphs in (process.step, step)]
-    if densities[0] is None or densities[1] is None:
+    model_terms = step_density(process.step, values)
+    guide_terms = step_density(step, values)
+    if model_terms is None or guide_terms is None:
         raise ValueError(
             f"{label} needs a density for itself and for the transition, and one of them has none. "
             "In both, each state must be a draw of its own, at most shifted or scaled."
         )
-    [weight] = substitute(
-        [sum(densities[0]) - sum(densities[1])], dict(zip(values, step, strict=True))
-    )
+    log_ratio = sum(model_terms) - sum(guide_terms)
+    [weight] = substitute([log_ratio], dict(zip(values, step, strict=True)))
     return replace(latent, dynamics=replace(process, step=step), step_weight=weight)

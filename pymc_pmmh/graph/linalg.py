@@ -17,9 +17,15 @@ if TYPE_CHECKING:
     from pymc_pmmh.graph.scalariser import Flat, Scalariser
 
 
+def core_op(node: Apply) -> Any:
+    """A node's Op, or that which its `Blockwise` repeats."""
+    return getattr(node.op, "core_op", node.op)
+
+
 def product(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     """One row times one column. Only the nonzeros of a design matrix read the other factor."""
-    output, length = s.shape(node.outputs[0]), s.shape(node.inputs[0])[-1]
+    output = s.shape(node.outputs[0])
+    length = s.shape(node.inputs[0])[-1]
     left, right = (s.ids(v) for v in node.inputs)
     lines = [left[..., :, None, :], np.swapaxes(right, -1, -2)[..., None, :, :]]
     place = np.unravel_index(np.maximum(flat, 0), output)
@@ -39,7 +45,8 @@ def product(s: Scalariser, node: Apply, flat: Flat) -> Expr:
 
 def unrolled(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     """Linear algebra, unrolled over the core axes."""
-    op, (batch, place, position) = getattr(node.op, "core_op", node.op), s.split(node, 0, flat)
+    op = core_op(node)
+    batch, place, position = s.split(node, 0, flat)
 
     def solve() -> list[Expr]:
         args = [s.core(v, v.ndim - len(batch), batch, place) for v in node.inputs]
@@ -58,14 +65,13 @@ def solve(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
 
 def _times_inverse(node: Apply) -> Variable:
     matrix, right = node.inputs
-    columns = Blockwise(getattr(node.op, "core_op", node.op))(
-        matrix[..., None, :, :], pt.eye(matrix.shape[-1])
-    )
+    columns = Blockwise(core_op(node))(matrix[..., None, :, :], pt.eye(matrix.shape[-1]))
     return pt.matmul(right[..., None, :], columns)[..., 0, :]
 
 
 def _cholesky(op: Cholesky, matrix: np.ndarray) -> np.ndarray:
-    matrix, root = matrix if op.lower else matrix.T, np.full(matrix.shape, constant(0))
+    matrix = matrix if op.lower else matrix.T
+    root = np.full(matrix.shape, constant(0))
     for i, j in zip(*np.tril_indices(len(matrix)), strict=True):
         rest = matrix[i, j] - dot(root[i, :j], root[j, :j])
         root[i, j] = apply("sqrt", rest) if i == j else rest / root[j, j]
@@ -74,7 +80,8 @@ def _cholesky(op: Cholesky, matrix: np.ndarray) -> np.ndarray:
 
 def _solve_triangular(op: SolveTriangular, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     order = slice(None, None, 1 if op.lower else -1)
-    matrix, solution = matrix[order, order], right[order].copy()
+    matrix = matrix[order, order]
+    solution = right[order].copy()
     for i in range(len(solution)):
         rest = solution[i] - dot(matrix[i, :i], solution[:i])
         solution[i] = rest if op.unit_diagonal else rest * apply("div", 1, matrix[i, i])

@@ -32,6 +32,16 @@ class Timeline(NamedTuple):
     clocks: list[Clock]  # For each latent variable.
     active: list[np.ndarray]  # One with fewer substeps than the others sits out the rest.
 
+    @property
+    def length(self) -> int:
+        """The number of times in a unit's path."""
+        return self.kept.shape[1]
+
+    @property
+    def kept_in_unit(self) -> np.ndarray:
+        """`kept`, counted from each unit's own first step."""
+        return self.kept - self.first_step[:-1, None]
+
 
 class Move(NamedTuple):
     state: list[Expr]
@@ -115,17 +125,16 @@ def init_move(
         wholes = dict(zip(wholes, rest, strict=True))
     clock = {latent.dynamics.clock.unit: np.arange(units) for latent in latents}
     scalariser = Scalariser(env, {}, clock, size, quiet, tilt_row)
-    *states, [log_weight] = _elements(scalariser, graphs, bool(wholes) and tilt_row is not None)
+    by_quantile = bool(wholes) and tilt_row is not None
+    *states, [log_weight] = _elements(scalariser, graphs, by_quantile)
     move = _move(scalariser, [expr for state in states for expr in state], log_weight)
     if not wholes:
         return move
     scalariser.check_rows_draw_apart(units)
-    transforms = [parameters.model.rvs_to_transforms[rv] for rv in wholes]
-    logged = [
-        getattr(t, "name", "") == "log"
-        for t, state in zip(transforms, states, strict=True)
-        for _ in state
-    ]
+    logged = []
+    for rv, state in zip(wholes, states, strict=True):
+        transform = parameters.model.rvs_to_transforms[rv]
+        logged += [getattr(transform, "name", "") == "log"] * len(state)
     return move._replace(logged=tuple(logged))
 
 
@@ -141,7 +150,9 @@ def step_move(
         value = load("source", start + np.where(flat >= 0, flat, flat.max()))
         return switch(steps.opens_gap & reset, 0, value)
 
-    readers, clock, start = {}, dict[Variable, np.ndarray](), 0
+    readers = {}
+    clock: dict[Variable, np.ndarray] = {}
+    start = 0
     for latent, values in zip(latents, steps.clocks, strict=True):
         clock |= dict(zip(latent.dynamics.clock, values, strict=True))
         for state, reset in zip(latent.dynamics.states, latent.dynamics.reset, strict=True):
@@ -151,10 +162,9 @@ def step_move(
     state, log_weights = [], []
     for latent, active in zip(latents, steps.active, strict=True):
         process = latent.dynamics
+        graphs = [*process.step, _total([latent.step_weight])]
         try:
-            *outputs, [log_weight] = _elements(
-                scalariser, [*process.step, _total([latent.step_weight])]
-            )
+            *outputs, [log_weight] = _elements(scalariser, graphs)
         except IndexError as error:
             raise ValueError(
                 f"The transition of '{process.name}' reads past the end of an array: {error}. A "

@@ -1,14 +1,15 @@
 """θ as one flat vector: on its natural scale, and as a position in PyMC's unconstrained space."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.transforms import _default_transform
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
@@ -25,9 +26,20 @@ With one turn, a mode at ±π would be cut into two far halves.
 """
 
 
+def end_to_end(sizes: Iterable[int]) -> list[slice]:
+    """Where each of some arrays lies in their concatenation."""
+    return [slice(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def has_custom_transform(model: pm.Model, rv: Variable) -> bool:
+    """Such a transform, `ordered` for one, may constrain a variable more than its prior does."""
+    transform = model.rvs_to_transforms[rv]
+    default = _default_transform(rv.owner.op, rv)
+    return transform is not None and type(transform) is not type(default)
+
+
 def _spans(shapes: Sequence[tuple[int, ...]]) -> list[slice]:
-    ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    return [slice(start, end) for start, end in pairwise(ends)]
+    return end_to_end(map(math.prod, shapes))
 
 
 def _unpack(flat: Variable, variables: Sequence[Variable], shapes: Sequence[Any]) -> dict[Any, Any]:
@@ -57,12 +69,14 @@ class Parameters:
         self.shapes = [trial.shape(variable) for variable in self.inputs]
         self.spans = dict(zip(self.inputs, _spans(self.shapes), strict=True))
         self.offsets = {variable: span.start for variable, span in self.spans.items()}
-        self.size = sum(map(math.prod, self.shapes))
+        sizes = [math.prod(shape) for shape in self.shapes]
+        self.size = sum(sizes)
         if self.size > MAX_PARAMETERS:
+            largest = rvs[sizes.index(max(sizes))]
             raise ValueError(
                 f"The model has {self.size:,} parameters, and the limit is {MAX_PARAMETERS:,}. If "
-                f"'{rvs[int(np.argmax([math.prod(s) for s in self.shapes]))].name}' is a latent "
-                "variable, name it in `latent=` to have it integrated out."
+                f"'{largest.name}' is a latent variable, name it in `latent=` to have it "
+                "integrated out."
             )
         for rv in rvs:
             if rv.dtype.startswith("float") and any(k in type(rv.owner.op).__name__ for k in ATOMS):
@@ -103,9 +117,8 @@ class Parameters:
     @cached_property
     def default_position(self) -> np.ndarray:
         """Where PyMC starts a chain if it is given no initial values."""
-        return np.concatenate(
-            [[], *(np.ravel(self.trial[self.unconstrained(rv)]) for rv in self.rvs)]
-        )
+        values = [np.ravel(self.trial[self.unconstrained(rv)]) for rv in self.rvs]
+        return np.concatenate([[], *values])
 
     def unconstrained(self, rv: Variable, value: Variable | None = None) -> Variable:
         """What PyMC stores for a free variable, from natural-scale values."""
@@ -127,12 +140,11 @@ class Parameters:
         if self.discrete.any():
             position = pt.switch(self.discrete, pt.round(position), position)
         values = _unpack(position, self.value_vars, self.value_shapes)
-        natural, log_jacobian = dict[Variable, Variable](), pt.constant(0.0, dtype="float64")
+        natural: dict[Variable, Variable] = {}
+        log_jacobian = pt.constant(0.0, dtype="float64")
         for rv in in_order(self.rvs):
-            value, transform = (
-                values[self.model.rvs_to_values[rv]],
-                self.model.rvs_to_transforms[rv],
-            )
+            value = values[self.model.rvs_to_values[rv]]
+            transform = self.model.rvs_to_transforms[rv]
             if transform is not None:
                 inputs = substitute(rebuild(rv.owner.inputs, self.stand_ins), natural)
                 log_jacobian += transform.log_jac_det(value, *inputs).sum()
@@ -176,13 +188,13 @@ class Parameters:
                 for v, s in self.spans.items()
                 if natural[v] is not value and value in ancestors([natural[v]])
             ]
-            if moved or getattr(self.model.rvs_to_transforms[rv], "name", "log") not in ELEMENTWISE:
+            transform = self.model.rvs_to_transforms[rv]
+            if moved or getattr(transform, "name", "log") not in ELEMENTWISE:
                 found.append((own, np.r_[span, *moved]))
             else:
-                found += [
-                    (slice(i, i + 1), np.array([span.start + i - own.start]))
-                    for i in range(own.start, own.stop)
-                ]
+                for i in range(own.stop - own.start):
+                    start = own.start + i
+                    found.append((slice(start, start + 1), np.array([span.start + i])))
         return found
 
     def to_point(self, theta: np.ndarray) -> dict[str, Any]:

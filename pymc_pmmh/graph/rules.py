@@ -40,7 +40,7 @@ REORDER = (DimShuffle, basic.ExtractDiag, basic.Split, extra_ops.Repeat, *READS)
 
 def is_small(s: Scalariser, node: Apply) -> bool:
     """Whether one element of the output needs few of the input."""
-    op = getattr(node.op, "core_op", node.op)
+    op = linalg.core_op(node)
     if isinstance(op, CAReduce | Argmax):
         return s.ids(node.inputs[0]).size <= UNROLL * s.ids(node.outputs[0]).size
     if isinstance(op, extra_ops.CumOp):
@@ -67,9 +67,8 @@ def scalarise(s: Scalariser, variable: Variable, flat: Flat) -> Expr | None:
     if isinstance(op, REORDER):
         where = s.once(variable, lambda: _reordered(s, variable))
         return s.pick(node.inputs[0], where, flat)
-    op, rules = (
-        (op.core_op, BATCHED_RULES) if hasattr(op, "core_op") else (op, RULES | BATCHED_RULES)
-    )
+    rules = BATCHED_RULES if hasattr(op, "core_op") else RULES | BATCHED_RULES
+    op = linalg.core_op(node)
     rule = next((rule for kind, rule in rules.items() if isinstance(op, kind)), None)
     return rule and rule(s, node, flat)
 
@@ -87,16 +86,16 @@ def _broadcast(s: Scalariser, node: Apply, variable: Variable, flat: Flat) -> Ex
 
 
 def _elemwise(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
-    name, inputs = type(node.op.scalar_op).__name__, node.inputs
+    name = type(node.op.scalar_op).__name__
+    inputs = node.inputs
     if name == "Second":
         return _broadcast(s, node, inputs[1], flat)
     if name == "Switch" and (condition := _broadcast(s, node, inputs[0], flat)).known:
         # A row does not read the branch that it does not take, which may be at another time.
         taken = np.asarray(condition.value) != 0
-        yes, no = (np.where(rows, flat, -1) for rows in (taken, ~taken))
-        return switch(
-            condition, _broadcast(s, node, inputs[1], yes), _broadcast(s, node, inputs[2], no)
-        )
+        yes = _broadcast(s, node, inputs[1], np.where(taken, flat, -1))
+        no = _broadcast(s, node, inputs[2], np.where(taken, -1, flat))
+        return switch(condition, yes, no)
     args = [_broadcast(s, node, v, flat) for v in inputs]
     if name == "Switch" and inputs[0].dtype != "bool" and not args[0].known:
         return switch(apply("isnan", args[0]), np.nan, switch(*args))  # It may be an invalid draw.
@@ -111,7 +110,8 @@ def _elemwise(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
 
 def _join(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     def layout() -> tuple[np.ndarray, np.ndarray]:
-        ids, axis = [np.atleast_1d(s.ids(v)) for v in node.inputs], getattr(node.op, "axis", 0)
+        ids = [np.atleast_1d(s.ids(v)) for v in node.inputs]
+        axis = getattr(node.op, "axis", 0)
         sources = [np.full(part.shape, number) for number, part in enumerate(ids)]
         return np.concatenate(sources, axis), np.concatenate(ids, axis)
 
@@ -129,9 +129,8 @@ def _along_axes(s: Scalariser, node: Apply, flat: Flat) -> list[Expr]:
     ids = s.ids(node.inputs[0])
     axes = range(ids.ndim) if node.op.axis is None else node.op.axis
     ids = np.moveaxis(ids, list(axes), range(len(axes)))
-    return [
-        s.pick(node.inputs[0], np.asarray(ids[i]), flat) for i in np.ndindex(ids.shape[: len(axes)])
-    ]
+    places = np.ndindex(ids.shape[: len(axes)])
+    return [s.pick(node.inputs[0], np.asarray(ids[place]), flat) for place in places]
 
 
 def _reduce(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
@@ -144,25 +143,21 @@ def _argmax(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     best, *others = _along_axes(s, node, flat)
     result = constant(0)
     for position, value in enumerate(others, 1):
-        result, best = (
-            switch(apply("gt", value, best), position, result),
-            apply("maximum", value, best),
-        )
+        result = switch(apply("gt", value, best), position, result)
+        best = apply("maximum", value, best)
     return result
 
 
 def _accumulate(s: Scalariser, node: Apply, flat: Flat) -> Expr:
-    ids, axis, identity = s.ids(node.inputs[0]), node.op.axis, int(node.op.mode == "mul")
-    stride = math.prod(ids.shape[axis + 1 :])
-    position = np.where(flat >= 0, flat // stride % ids.shape[axis], -1)
-    terms = [
-        switch(
-            k <= position,
-            s.element(node.inputs[0], np.where(k <= position, flat + (k - position) * stride, -1)),
-            identity,
-        )
-        for k in range(position.max() + 1)
-    ]
+    length, *later_axes = s.shape(node.inputs[0])[node.op.axis :]
+    stride = math.prod(later_axes)
+    position = np.where(flat >= 0, flat // stride % length, -1)
+    identity = int(node.op.mode == "mul")
+    terms = []
+    for k in range(position.max() + 1):
+        reached = k <= position
+        value = s.element(node.inputs[0], np.where(reached, flat + (k - position) * stride, -1))
+        terms.append(switch(reached, value, identity))
     return fold(node.op.mode, terms)
 
 
@@ -172,7 +167,7 @@ def _search(s: Scalariser, node: Apply, flat: Flat) -> Expr | None:
     if sorter or s.shape(knots)[-1] > MAX_KNOTS:
         return None
     batch, place, _ = s.split(node, 0, flat)
-    below = "lt" if getattr(node.op, "core_op", node.op).side == "left" else "le"
+    below = "lt" if linalg.core_op(node).side == "left" else "le"
     found = _broadcast(s, node, value, flat)
     return fold("add", [0, *(apply(below, knot, found) for knot in s.core(knots, 1, batch, place))])
 

@@ -18,11 +18,10 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
-from pytensor.tensor.random.type import RandomType
 
 from pymc_pmmh.graph import callbacks, rules, tilts
 from pymc_pmmh.graph.codegen import MAX_OPERATIONS, TOO_LARGE
-from pymc_pmmh.graph.dependence import Dependence, Depends, is_random
+from pymc_pmmh.graph.dependence import Dependence, Depends, is_random, not_rngs
 from pymc_pmmh.graph.draws import Draw
 from pymc_pmmh.graph.environment import Environment
 from pymc_pmmh.graph.expressions import Expr, Level, apply, choose, constant, load, switch
@@ -54,11 +53,14 @@ class Scalariser:
         clock: Mapping[Variable, np.ndarray] | None = None, noise_row: int = 0, quiet: bool = False,
         tilt_row: int | None = None,
     ) -> None:  # fmt: skip
-        self.env, self.readers, self.clock = env, readers, clock or {}
-        self.noise_row, self.quiet = noise_row, quiet
+        self.env = env
+        self.readers = readers
+        self.clock = clock or {}
+        self.noise_row, self.tilt_row = noise_row, tilt_row
+        self.quiet = quiet
         self.trial = env.parameters.trial
         self.noises = self.tilts = self.sites = 0
-        self.tilt_row, self.log_weight = tilt_row, constant(0)
+        self.log_weight = constant(0)
         self.is_random = False
         self.theta_reads: list[np.ndarray] = []
         """Positions in θ that were read, with a column for each row or one for all."""
@@ -116,7 +118,8 @@ class Scalariser:
         """The array over a variable's last `ndim` axes, at one place in its batch axes."""
         ids = self.ids(variable)
         shape = ids.shape[ids.ndim - ndim :]
-        ids, elements = np.broadcast_to(ids, batch + shape), np.empty(shape, object)
+        ids = np.broadcast_to(ids, batch + shape)
+        elements = np.empty(shape, object)
         for index in np.ndindex(shape):
             elements[index] = self.pick(variable, ids[..., *index], flat)
         return elements
@@ -130,11 +133,12 @@ class Scalariser:
         return shape[:ndim], place, position
 
     def _element(self, variable: Variable, flat: Flat) -> Expr:
-        depends, node = self.depends(variable), variable.owner
+        depends = self.depends(variable)
         if variable in self.readers:
             return self.readers[variable](flat)
         if variable in self.env.offsets or variable in self.clock or not depends:
             return self.look_up(variable, flat)
+        node = variable.owner
         self.is_random |= is_random(node)
         for argument in (variable, *node.inputs):
             self.check_shape(argument)
@@ -150,8 +154,11 @@ class Scalariser:
 
     def look_up(self, variable: Variable, flat: Flat, offset: Expr | None = None) -> Expr:
         """Read from a variable that is the same for all particles, `offset` places after `flat`."""
-        depends, size = self.depends(variable), self.ids(variable).size
-        needed, flat, rows = flat >= 0, np.where(flat >= 0, flat, flat.max()), 1
+        depends = self.depends(variable)
+        size = self.ids(variable).size
+        needed = flat >= 0
+        flat = np.where(needed, flat, flat.max())
+        rows = 1
         if Depends.CLOCK in depends:
             rows = len(next(iter(self.clock.values())))
             flat = flat + size * np.arange(rows)
@@ -190,8 +197,9 @@ class Scalariser:
         unmatched = ~np.any(np.broadcast_arrays(batch < 0, *(same for same, _ in earlier)), axis=0)
         if unmatched.any():
             batch = np.where(unmatched, batch, -1)
-            self._drawn[node].append((batch, self._new_draw(node, batch)))
-            earlier.append((unmatched, self._drawn[node][-1][1]))
+            fresh = self._new_draw(node, batch)
+            self._drawn[node].append((batch, fresh))
+            earlier.append((unmatched, fresh))
         result = None
         for same, values in earlier:
             if (same & (flat >= 0)).any():
@@ -243,16 +251,15 @@ class Scalariser:
         batch, place, position = self.split(node, variable.index, flat)
         # One call gives all outputs, and serves all rows if it draws, or they would not agree.
         place = np.zeros(1, int) if is_random(node) else place
-        outputs = [v for v in node.outputs if not isinstance(v.type, RandomType)]
+        outputs = not_rngs(node.outputs)
         ends = np.cumsum([0, *(math.prod(self.shape(v)[len(batch) :]) for v in outputs)]).tolist()
 
+        def varies(v: Variable) -> bool:
+            return bool(self.depends(v)) or max(self.shape(v)[: len(batch)], default=1) > 1
+
         def call() -> list[Expr]:
-            inputs = [v for v in dict.fromkeys(node.inputs) if not isinstance(v.type, RandomType)]
-            varying = [
-                v
-                for v in inputs
-                if self.depends(v) or max(self.shape(v)[: len(batch)], default=1) > 1
-            ]
+            inputs = not_rngs(dict.fromkeys(node.inputs))
+            varying = [v for v in inputs if varies(v)]
             args = [self.core(v, len(self.shape(v)) - len(batch), batch, place) for v in varying]
             fixed = {v: self.trial[v] for v in inputs if v not in varying}
             function = callbacks.any_node(node, fixed, varying, len(batch))

@@ -8,7 +8,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import PartialObservedRV, support_point
-from pymc.distributions.transforms import _default_transform
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import graph_inputs, walk
@@ -16,7 +15,7 @@ from pytensor.tensor.shape import Shape
 
 from pymc_pmmh.graph.latents import Latent, is_process, readings
 from pymc_pmmh.graph.observations import Term, imputed_draw, observed_terms, split_sums
-from pymc_pmmh.graph.parameters import Parameters
+from pymc_pmmh.graph.parameters import Parameters, has_custom_transform
 from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.schedule import check_times
 from pymc_pmmh.process.tracing import States, detached, in_order, rebuild
@@ -39,23 +38,25 @@ def variable_names(variables: Any) -> list[str]:
     return [name for variable in variables for name in variable_names(variable)]
 
 
+def dims_in_fit(model: pm.Model, name: str, ndim: int) -> tuple[str, ...]:
+    """A variable's dims, with the names that a fit gives to those that the model leaves unnamed."""
+    given = model.named_vars_to_dims.get(name) or [None] * ndim
+    return tuple(dim or f"{name}_dim_{axis}" for axis, dim in enumerate(given))
+
+
 def data_checksum(model: pm.Model) -> int:
     """A digest of the model's data that does not depend on the order of its variables."""
     values = Values({})
-    graphs = [
-        *model.basic_RVs,
-        *model.potentials,
-        *map(model.rvs_to_values.get, model.observed_RVs),
-    ]
-    templates = [
-        v.owner.op.template for v in model.basic_RVs if isinstance(v.owner.op, MarkovProcessRV)
-    ]
-    graphs += [graph for t in templates for graph in (t.times, t.t0, *t.init, *t.step)]
+    graphs = [*model.basic_RVs, *model.potentials]
+    graphs += [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    for rv in model.basic_RVs:
+        if isinstance(rv.owner.op, MarkovProcessRV):
+            process = rv.owner.op.template
+            graphs += [process.times, process.t0, *process.init, *process.step]
     digests = set()
     for root in graph_inputs(graphs):
-        if isinstance(root, pt.TensorVariable) and (
-            isinstance(root, SharedVariable) or np.size(getattr(root, "data", 0)) > 1
-        ):
+        is_data = isinstance(root, SharedVariable) or np.size(getattr(root, "data", 0)) > 1
+        if is_data and isinstance(root, pt.TensorVariable):
             array = np.nan_to_num(np.asarray(values[root], float), nan=-1.5e300)
             digests.add(zlib.crc32(array.tobytes(), zlib.crc32((root.name or "").encode())))
     return sum(digests)
@@ -73,9 +74,9 @@ class Structure:
         for rv in in_order(model.free_RVs):
             self.trial.known[self.stand_ins[rv]] = self._trial_value(rv)
 
-        terms = [
-            t for rv in model.observed_RVs for t in observed_terms(rv, self.stand_ins, self.trial)
-        ]
+        terms = []
+        for rv in model.observed_RVs:
+            terms += observed_terms(rv, self.stand_ins, self.trial)
         penalties = []
         for potential in model.potentials:
             [logp] = rebuild([potential], self.stand_ins)
@@ -111,11 +112,7 @@ class Structure:
         if latent is not None:
             found.update(rv for name in variable_names(latent) for rv in self._free(name, "latent"))
         for rv in found:
-            transform, default = (
-                self.model.rvs_to_transforms[rv],
-                _default_transform(rv.owner.op, rv),
-            )
-            if transform is not None and type(transform) is not type(default):
+            if has_custom_transform(self.model, rv):
                 raise ValueError(
                     f"'{rv.name}' cannot be integrated out: its transform may constrain it, and "
                     "draws from its prior would not. Drop the transform, or leave it a parameter."
@@ -126,9 +123,8 @@ class Structure:
         dist = detached(rv, self.stand_ins)
         if isinstance(dist.owner.op, MarkovProcessRV):
             process = dist.owner.op.dynamics(dist.owner.inputs)
-            check_times(
-                process.name, self.trial[process.times], self.trial[process.t0], process.max_dt
-            )
+            times, t0 = self.trial[process.times], self.trial[process.t0]
+            check_times(process.name, times, t0, process.max_dt)
             shape = self.trial.shape(process.times)[not process.is_panel :]
             return np.zeros(shape + process.states[rv.index].type.shape, rv.dtype)
         try:
@@ -149,7 +145,8 @@ class Structure:
         self, terms: Sequence[Term], penalties: Sequence[Variable]
     ) -> dict[Variable, Variable]:
         """A draw for each variable that PyMC made of missing data, unless it is a covariate."""
-        imputed, named = {}, self.model.named_vars
+        imputed = {}
+        named = self.model.named_vars
         readers = {term.name: term.logp for term in terms}
         readers |= {v.name: rebuild([v], self.stand_ins)[0] for v in penalties}
         readers |= {rv.name: detached(rv, self.stand_ins) for rv in self.model.free_RVs}
@@ -190,14 +187,9 @@ class Structure:
                 graphs += rebuild([guided[rv]], self.stand_ins)
             parents = [parent for graph in graphs for parent in self._reads(graph, self.latents)]
             links.append({*self._free(rv.name, "latent"), *parents})
-        groups: list[set[Variable]] = []
-        for link in links:
-            groups = [g for g in groups if not g & link] + [
-                link.union(*(g for g in groups if g & link))
-            ]
 
         parts = []
-        for group in sorted(groups, key=lambda group: min(rv.name for rv in group)):
+        for group in sorted(_connected(links), key=lambda group: min(rv.name for rv in group)):
             own_terms = [term for term, read in zip(terms, reads, strict=True) if group & set(read)]
             if len({is_process(rv) for rv in group}) > 1:
                 raise ValueError(
@@ -213,3 +205,12 @@ class Structure:
                 ]
             parts.append(Part(options, own_terms))
         return parts
+
+
+def _connected(links: Iterable[set[Variable]]) -> list[set[Variable]]:
+    """Merge the sets that overlap."""
+    groups: list[set[Variable]] = []
+    for link in links:
+        merged = link.union(*(group for group in groups if group & link))
+        groups = [*(group for group in groups if not group & link), merged]
+    return groups

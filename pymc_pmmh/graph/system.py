@@ -57,7 +57,8 @@ class System:
         self, latents: Sequence[Latent], terms: Sequence[Term], parameters: Parameters,
         tilt_row: int | None = None, first_index: int = 0,
     ) -> None:  # fmt: skip
-        self.latents, self.env = list(latents), Environment(parameters)
+        self.latents = list(latents)
+        self.env = Environment(parameters)
         self.name = " and ".join(f"'{latent.dynamics.name}'" for latent in latents)
         self.is_iid = latents[0].is_iid
         trial = parameters.trial
@@ -67,7 +68,8 @@ class System:
                 "have the same groups and times. Crossed or nested effects do not factor: keep one "
                 "in `latent`, and leave the others as parameters."
             )
-        self.size, self.cells = 0, dict[Variable, Cells]()
+        self.size = 0
+        self.cells: dict[Variable, Cells] = {}
         for latent in latents:
             for rv, cells in latent.cells.items():
                 self.cells[rv] = cells._replace(component=cells.component + self.size)
@@ -76,32 +78,17 @@ class System:
             raise ValueError(f"{self.name} {TOO_LARGE}")
         self.timeline: Timeline = timeline(latents, trial, first_index)
         self.units = len(self.timeline.kept)
-        self.lowest_reader, self.highest_reader = np.full(
-            (2, parameters.size), [[self.units], [-1]]
-        )
-        """For each element of θ, the first and the last unit that reads it."""
+        # For each element of θ, the first and the last unit that reads it.
+        self.lowest_reader = np.full(parameters.size, self.units)
+        self.highest_reader = np.full(parameters.size, -1)
 
         scored = [self._read_term(term) for term in terms]
         self.rows = [rows for rows, _ in scored]
         self.data_read_theta = bool((self.highest_reader >= 0).any())
-        try:
-            make = [partial(init_move, latents, self.env, self.size, self.units, tilt_row)]
-            if len(self.timeline.unit):
-                make.append(
-                    partial(step_move, latents, self.env, self.size, self.timeline, tilt_row)
-                )
-            moves = [function(quiet=False) for function in make]
-        except NoScalarFormError as error:
-            raise ValueError(f"{self.name} {error}") from None
-        except AssertionError as error:  # From `specify_shape`.
-            raise ValueError(f"The state of {self.name} must keep its shape: {error}") from error
-        except SharedDrawError as error:
-            raise UnitsMixedError(
-                f"{self.name} do not factor into independent groups: two groups share a draw."
-            ) from error
+        moves = self._build_moves(tilt_row, quiet=False)
         self.gaussians = max(move.noises for move in moves)
         self.noises = self.gaussians + max(move.tilts for move in moves)
-        quiet = moves if tilt_row is None else [function(quiet=True) for function in make]
+        quiet = moves if tilt_row is None else self._build_moves(tilt_row, quiet=True)
         self.logged = moves[-1].logged
         self.has_other_draws = any(move.sites for move in moves)
         self._moves = moves
@@ -112,6 +99,23 @@ class System:
         self._term_kernels = [
             self.env.kernel(self._weighted(logp), f"'{rows.term.name}'") for rows, logp in scored
         ]
+
+    def _build_moves(self, tilt_row: int | None, quiet: bool) -> list[Move]:
+        """The start, and the transition if any unit takes a step."""
+        latents, env, size = self.latents, self.env, self.size
+        try:
+            moves = [init_move(latents, env, size, self.units, tilt_row, quiet)]
+            if len(self.timeline.unit):
+                moves.append(step_move(latents, env, size, self.timeline, tilt_row, quiet))
+        except NoScalarFormError as error:
+            raise ValueError(f"{self.name} {error}") from None
+        except AssertionError as error:  # From `specify_shape`.
+            raise ValueError(f"The state of {self.name} must keep its shape: {error}") from error
+        except SharedDrawError as error:
+            raise UnitsMixedError(
+                f"{self.name} do not factor into independent groups: two groups share a draw."
+            ) from error
+        return moves
 
     def _weighted(self, log_density: Expr) -> dict[int, Expr]:
         """Add to the log weight, unless that is already zero: such a particle may hold anything."""
@@ -186,23 +190,15 @@ class System:
             moves[steps, ROW] = kernel.row_addresses(np.arange(len(steps)))
         calls = [np.empty((0, 3), np.int64)]
         for rows, kernel in zip(self.rows, self._term_kernels, strict=True):
-            step, addresses = (
-                self.timeline.kept[rows.unit, rows.time],
-                kernel.row_addresses(np.arange(len(rows.flat))),
-            )
+            step = self.timeline.kept[rows.unit, rows.time]
+            addresses = kernel.row_addresses(np.arange(len(step)))
             calls.append(np.column_stack([step, np.full(len(step), kernel.address), addresses]))
         terms = np.concatenate(calls)
         terms = terms[np.argsort(terms[:, 0], kind="stable")]
         first_term = np.searchsorted(terms[:, 0], np.arange(len(moves) + 1))
-        return Plan(
-            self.env.new_array(),
-            first_step,
-            moves,
-            first_term,
-            terms[:, 1:].copy(),
-            self.size,
-            self.gaussians,
-        )
+        env = self.env.new_array()
+        term_calls = terms[:, 1:].copy()
+        return Plan(env, first_step, moves, first_term, term_calls, self.size, self.gaussians)
 
     @property
     def _steps(self) -> list[np.ndarray]:
@@ -219,6 +215,5 @@ class System:
     def costs(self) -> tuple[float, float]:
         """Rough nanoseconds for one particle, over all units: of its moves, and of its data."""
         moves = sum(len(s) * k.cost for s, k in zip(self._steps, self._kernels, strict=False))
-        return moves, sum(
-            len(r.flat) * k.cost for r, k in zip(self.rows, self._term_kernels, strict=True)
-        )
+        data = sum(len(r.flat) * k.cost for r, k in zip(self.rows, self._term_kernels, strict=True))
+        return moves, data

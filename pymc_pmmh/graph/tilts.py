@@ -15,8 +15,12 @@ MOST_TILT = 1.0
 
 def _moments(parameters: Sequence[Expr]) -> tuple[Expr, Expr]:
     """The mean and standard deviation, from a Poisson's rate or a binomial's n and p."""
-    mean = parameters[0] * parameters[1] if len(parameters) == 2 else parameters[0]
-    variance = mean - mean * parameters[1] if len(parameters) == 2 else mean
+    if len(parameters) == 1:
+        mean = variance = parameters[0]
+    else:
+        n, p = parameters
+        mean = n * p
+        variance = mean - mean * p
     return mean, apply("sqrt", apply("maximum", variance, 1e-12))
 
 
@@ -27,12 +31,12 @@ def smoothed(parameters: Sequence[Expr], noise: Expr) -> Expr:
 
 def tilted(parameters: Sequence[Expr], shift: Expr) -> tuple[list[Expr], Expr, Expr]:
     """The tilted parameters, and a and b such that a draw k has the log weight a - b k."""
-    tilt = apply(
-        "minimum", apply("maximum", shift / _moments(parameters)[1], -MOST_TILT), MOST_TILT
-    )
+    _, deviation = _moments(parameters)
+    tilt = apply("minimum", apply("maximum", shift / deviation, -MOST_TILT), MOST_TILT)
     factor = apply("exp", tilt)
     if len(parameters) == 1:
-        return [parameters[0] * factor], parameters[0] * (factor - 1), tilt
+        [rate] = parameters
+        return [rate * factor], rate * (factor - 1), tilt
     n, p = parameters
     total = (-p + 1) + p * factor
     valid = apply("and", apply("ge", p, 0), apply("le", p, 1))

@@ -17,7 +17,8 @@ def _coefficients(size: int, noises: int) -> dict[str, np.ndarray]:
     named, start = {}, 0
     for name, shape in layout(size, noises).items():
         entries = [load("row", start + i) for i in range(math.prod(shape))]
-        named[name], start = np.array(entries).reshape(shape), start + len(entries)
+        named[name] = np.array(entries).reshape(shape)
+        start += len(entries)
     return named
 
 
@@ -32,7 +33,8 @@ def look_kernel(logged: tuple[bool, ...], noises: int, softened: bool) -> Kernel
     Counts have skewed futures, of which a parabola is far too sure away from the reference. So
     their outlook is `softened` to the tails of a Student-t, and their steering with it.
     """
-    size, c = len(logged), _coefficients(len(logged), noises)
+    size = len(logged)
+    c = _coefficients(size, noises)
     states = [load("source", i) for i in range(size)]
     states = [apply("log", x) if log else x for x, log in zip(states, logged, strict=True)]
     m = [_finite(x * c["scale"][i] - c["offset"][i], 1e100) for i, x in enumerate(states)]
@@ -57,10 +59,12 @@ def steer_kernel(size: int, noises: int, gaussians: int, defended: bool) -> Kern
     A count gets only the mean of its noise, as the shift that tilts it.
     """
     c = _coefficients(size, noises)
-    root, (defence, log_height) = c["L"], c["defence"]
+    root = c["L"]
+    defence, log_height = c["defence"]
     plain = [load("target", size + j) if j < gaussians else constant(0) for j in range(noises)]
     centre = [load("source", size + j) for j in range(noises)]
-    noise, gaps = [constant(0)] * noises, plain[:gaussians]
+    noise = [constant(0)] * noises
+    gaps = plain[:gaussians]
     for j in reversed(range(noises)):
         noise[j] = (centre[j] + plain[j] - dot(root[j + 1 :, j], noise[j + 1 :])) * root[j, j]
     if defended:
@@ -70,11 +74,12 @@ def steer_kernel(size: int, noises: int, gaussians: int, defended: bool) -> Kern
             noise[j] / root[j, j] + dot(root[j + 1 :, j], noise[j + 1 :]) - centre[j]
             for j in range(gaussians)
         ]
-    log_ratio = log_height + (dot(noise[:gaussians], noise[:gaussians]) - dot(gaps, gaps)) * 0.5
+    squared_noise = dot(noise[:gaussians], noise[:gaussians])
+    log_ratio = log_height + (squared_noise - dot(gaps, gaps)) * 0.5
     if defended:
         held = apply("minimum", log_ratio, 200)  # Or the exponential could overflow.
         log_ratio = apply("log", defence + apply("exp", held)) + (log_ratio - held)
     # Noise this large has no mass under the model, and could overflow the transition into NaN.
-    possible = apply("lt", dot(noise[:gaussians], noise[:gaussians]), 1e6)
+    possible = apply("lt", squared_noise, 1e6)
     log_weight = switch(possible, load("target", size + noises) - log_ratio, -np.inf)
     return write_kernel(dict(enumerate([*noise, log_weight], size)), "The guide")
