@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from pymc_pmmh.analysis.diagnose import diagnose
 from pymc_pmmh.analysis.evidence import compare_evidence, evidence
-from pymc_pmmh.analysis.fit import replay
 from pymc_pmmh.analysis.forecast import forecast
 from pymc_pmmh.analysis.groups import compute_group_log_likelihood
 from pymc_pmmh.analysis.lfo import lfo
+from pymc_pmmh.analysis.replay import replay
 from pymc_pmmh.analysis.runs import resume, sample_on
 from pymc_pmmh.estimators.compiled import compile_likelihood
 from pymc_pmmh.process.declare import MarkovProcess

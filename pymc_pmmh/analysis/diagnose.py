@@ -10,6 +10,7 @@ import xarray as xr
 from arviz_stats.base import array_stats
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
+from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.likelihood import SHARED
 from pymc_pmmh.estimators.protocol import Settings
 from pymc_pmmh.sampler.particles import variance
@@ -54,9 +55,13 @@ def noise_at_draws(
     fit: Fit, rng: np.random.Generator, progressbar: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Some draws, and at each the variance of log Ẑ that the chain feels under its own settings."""
-    likelihood, draws, felt = fit.likelihood, fit.spread(POINTS), []
+    likelihood = fit.likelihood
+    draws = fit.spread(POINTS)
+    one_by_one = likelihood.units > 1 and not (likelihood.owners() == SHARED).any()
+    felt = []
     for draw in with_progress(draws, "Measuring noise", progressbar):
-        theta, tuning = fit.thetas[draw].copy(), fit.tuning(draw)
+        theta = fit.thetas[draw].copy()
+        tuning = fit.tuning(draw)
         estimates = [
             likelihood.estimate(theta, likelihood.new_seeds(rng), tuning).by_unit
             for _ in range(REPEATS)
@@ -65,7 +70,6 @@ def noise_at_draws(
         held = likelihood.is_iid & bool(fit.row(draw)["proposal_tuning"][0])
         if held.any():  # These groups are refreshed one by one, so their noise does not add up.
             variances = np.r_[variances[~held], variances[held].mean()]
-        one_by_one = likelihood.units > 1 and not (likelihood.owners() == SHARED).any()
         felt.append(variances.max() if one_by_one else variances.sum())
     return draws, np.array(felt)
 
@@ -75,29 +79,26 @@ def filter_health(fit: Fit, rng: np.random.Generator) -> dict[str, xr.Dataset]:
 
     These are its ESS as a share of its particles, and the log predictive density of the data.
     """
-    health = {}
-    for estimator in (f for f in fit.likelihood.filters if not f.is_iid):
-        system, reports = estimator.system, []
-        for draw in fit.spread(5):
-            run = estimator.start(fit.thetas[draw].copy(), Settings(PROBE_PARTICLES))
-            reports.append(run.reports(rng.integers(2**63, size=estimator.units)))
-        so_far, ess = np.moveaxis(np.array(reports), -1, 0)
-        rows = np.zeros(system.timeline.kept.shape)
-        for term in system.rows:
-            np.add.at(rows, (term.unit, term.time), 1)
-        with np.errstate(invalid="ignore"):
-            increments = np.median(np.diff(so_far, prepend=0.0), axis=0)
-        [dim] = estimator.axes[1]
-        labels = fit.model.coords.get(dim) or np.nanmax(system.timeline.times, axis=0)
-        columns = {
-            "ess": np.median(ess, axis=0) / PROBE_PARTICLES,
-            "log_density": increments,
-            "rows": rows,
-        }
-        health[estimator.name] = xr.Dataset(
-            {k: (("unit", "time"), v) for k, v in columns.items()}, {"time": list(labels)}
-        )
-    return health
+    return {process.name: _health(fit, process, rng) for process in fit.likelihood.processes}
+
+
+def _health(fit: Fit, process: Filter, rng: np.random.Generator) -> xr.Dataset:
+    reports = []
+    for draw in fit.spread(5):
+        run = process.start(fit.thetas[draw].copy(), Settings(PROBE_PARTICLES))
+        reports.append(run.report(rng.integers(2**63, size=process.units)))
+    with np.errstate(invalid="ignore"):
+        increments = np.diff([report.log_z for report in reports], prepend=0.0)
+        log_density = np.median(increments, axis=0)
+    ess = np.median([report.ess for report in reports], axis=0) / PROBE_PARTICLES
+    timeline = process.system.timeline
+    rows = np.zeros(timeline.kept.shape)
+    for term in process.system.rows:
+        np.add.at(rows, (term.unit, term.time), 1)
+    labels = fit.model.coords.get(process.time_dim) or np.nanmax(timeline.times, axis=0)
+    dims = "unit", "time"
+    columns = {"ess": (dims, ess), "log_density": (dims, log_density), "rows": (dims, rows)}
+    return xr.Dataset(columns, {"time": list(labels)})
 
 
 def _hard_times(health: xr.Dataset) -> list[Any]:
@@ -132,7 +133,8 @@ def _noise_findings(fit: Fit, variances: np.ndarray) -> Iterator[Finding]:
 
 
 def _chain_findings(fit: Fit, stuck: int) -> Iterator[Finding]:
-    (chains, length), accepted = fit.shape, float(fit.stats["accepted"].mean())
+    chains, length = fit.shape
+    accepted = float(fit.stats["accepted"].mean())
     yield Finding(
         f"Longest stuck stretch: {stuck} of {length} draws; {accepted:.0%} of moves accepted."
     )
@@ -182,12 +184,15 @@ def diagnose(
 
     `model`, `latent`, `guide` and `estimator` are those that `PMMH` had.
     """
-    fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
+    fit = Fit(idata, model, latent, guide, estimator)
+    rng = np.random.default_rng(random_seed)
     _, variances = noise_at_draws(fit, rng, progressbar)
-    stuck, hard_times = _longest_stuck(fit.stats["accepted"].values), []
+    stuck = _longest_stuck(fit.stats["accepted"].values)
     findings = [*_noise_findings(fit, variances), *_chain_findings(fit, stuck)]
+    hard_times = []
     for name, health in filter_health(fit, rng).items():
-        hard_times += (hard := _hard_times(health))
+        hard = _hard_times(health)
+        hard_times += hard
         findings += _filter_findings(name, health, hard)
     summary = [text for text, is_problem in findings if not is_problem]
     problems = [text for text, is_problem in findings if is_problem]

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from pymc.distributions.transforms import _default_transform
 from scipy.special import logsumexp, softmax
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
@@ -22,19 +21,15 @@ from pymc_pmmh.analysis.importance import (
     posterior_density,
 )
 from pymc_pmmh.estimators.likelihood import check_count
-from pymc_pmmh.graph.parameters import Parameters
+from pymc_pmmh.graph.parameters import Parameters, has_custom_transform
 from pymc_pmmh.process.values import Values
 
-FIRST_DRAWS, MOST_DRAWS, TARGET_SE = 1000, 20_000, 0.02
+FIRST_DRAWS, MOST_DRAWS = 1000, 20_000
+TARGET_SE = 0.02
 UNNORMALISED = (
-    "FlatRV",
-    "ICARRV",
-    "CustomDistRV",
-    "CustomSymbolicDistRV",
-    "LKJCorrRV",
-    "LKJCholeskyCovRV",
+    "FlatRV", "ICARRV", "CustomDistRV", "CustomSymbolicDistRV", "LKJCorrRV", "LKJCholeskyCovRV",
     "VonMisesRV",
-)
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -60,10 +55,12 @@ def evidence(
     `latent`, `guide` and `estimator` are those that `PMMH` had. A prior that is not known to
     integrate to one is refused.
     """
-    fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
+    fit = Fit(idata, model, latent, guide, estimator)
+    rng = np.random.default_rng(random_seed)
     _check_normalised(fit.parameters)
     likelihood = fit.likelihood
-    density, tuning = posterior_density(fit, rng), fresh_tuning(fit, rng)
+    density = posterior_density(fit, rng)
+    tuning = fresh_tuning(fit, rng)
 
     def log_weights(count: int) -> np.ndarray:
         result = np.full(count, -np.inf)
@@ -90,9 +87,8 @@ def evidence(
             stacklevel=2,
         )
     log_evidence = float(logsumexp(weights) - np.log(len(weights)))
-    return Evidence(
-        log_evidence, _standard_error(weights), k, len(weights), _observations(fit.model)
-    )
+    se = _standard_error(weights)
+    return Evidence(log_evidence, se, k, len(weights), _observed_checksum(fit.model))
 
 
 def _standard_error(log_weights: np.ndarray) -> float:
@@ -102,11 +98,12 @@ def _standard_error(log_weights: np.ndarray) -> float:
 def _check_normalised(parameters: Parameters) -> None:
     reasons = [f"the Potential '{potential.name}'" for potential in parameters.potentials]
     for rv in parameters.rvs:
-        op, transform = rv.owner.op, parameters.model.rvs_to_transforms[rv]
+        op = rv.owner.op
         derived = getattr(op, "inline_logprob", False)
         if any(kind in type(op).__name__ for kind in UNNORMALISED) and not derived:
             reasons.append(f"the distribution of '{rv.name}'")
-        elif transform is not None and type(transform) is not type(_default_transform(op, rv)):
+        elif has_custom_transform(parameters.model, rv):
+            transform = parameters.model.rvs_to_transforms[rv]
             reasons.append(f"the '{transform.name}' transform of '{rv.name}'")
     if reasons:
         raise ValueError(
@@ -116,10 +113,10 @@ def _check_normalised(parameters: Parameters) -> None:
         )
 
 
-def _observations(model: pm.Model) -> int:
+def _observed_checksum(model: pm.Model) -> int:
     """The same for the same numbers, however a model arranges them into variables."""
     data = [np.ravel(Values({})[model.rvs_to_values[rv]]) for rv in model.observed_RVs]
-    return zlib.crc32(np.sort(np.concatenate([[], *data])) + 0.0)
+    return zlib.crc32(np.sort(np.concatenate([[], *data])) + 0.0)  # The sum turns -0.0 into 0.0.
 
 
 def compare_evidence(results: Mapping[str, Evidence]) -> pd.DataFrame:

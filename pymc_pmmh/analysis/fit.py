@@ -1,4 +1,4 @@
-"""A fit beside the model that it came from, and `replay`."""
+"""A fit beside the model that it came from."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,12 +9,11 @@ import xarray as xr
 from rich.progress import track
 
 from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, Tuning
-from pymc_pmmh.estimators.record import check_size, record
 from pymc_pmmh.graph.structure import data_checksum
 from pymc_pmmh.sampler import stats as stored
 
 
-def sample_stats(idata: xr.DataTree) -> xr.Dataset:
+def _sample_stats(idata: xr.DataTree) -> xr.Dataset:
     """PMMH's stats under their own names, for the draws that every chain has completed."""
     if "sample_stats" not in getattr(idata, "children", ()):
         raise TypeError(
@@ -34,7 +33,7 @@ def sample_stats(idata: xr.DataTree) -> xr.Dataset:
     return stats[wanted].isel(draw=slice(complete)).load()
 
 
-def check_same_data(stats: xr.Dataset, model: pm.Model) -> None:
+def _check_same_data(stats: xr.Dataset, model: pm.Model) -> None:
     if (stats["data_checksum"] != data_checksum(model)).any():
         raise ValueError(
             "The model's data differ from those of the fit. Build the model with the same "
@@ -42,19 +41,26 @@ def check_same_data(stats: xr.Dataset, model: pm.Model) -> None:
         )
 
 
+def reproduces(log_density: float, original: float) -> bool:
+    """Whether computing a stored number again gave the same, but for the order of a sum."""
+    return bool(np.isclose(log_density, original, rtol=1e-12, atol=1e-9))
+
+
 def with_progress[T](items: Iterable[T], description: str, progressbar: bool) -> Iterator[T]:
     return iter(track(items, description, transient=True, disable=not progressbar))
 
 
 class Fit:
-    """Draws are numbered chain after chain."""
+    """A fit's stats and the likelihood that made them. Draws are numbered chain after chain."""
 
     def __init__(
         self, idata: xr.DataTree, model: pm.Model | None, latent: Any, guide: Any = "auto",
         estimator: Callable[..., Any] | None = None,
     ) -> None:  # fmt: skip
-        self.idata, self.stats, self.model = idata, sample_stats(idata), pm.modelcontext(model)
-        check_same_data(self.stats, self.model)
+        self.idata = idata
+        self.stats = _sample_stats(idata)
+        self.model = pm.modelcontext(model)
+        _check_same_data(self.stats, self.model)
         self.likelihood = Likelihood(self.model, latent, guide, estimator)
         self.parameters = self.likelihood.parameters
         self.shape = self.stats.sizes["chain"], self.stats.sizes["draw"]
@@ -87,45 +93,13 @@ class Fit:
         return self._tunings[key]
 
     def estimate(self, draw: int) -> Estimate:
-        """The very estimate that a draw held."""
+        """The very estimate that a draw held. It raises unless log Ẑ is the stored one."""
         row = self.row(draw)
         estimate = stored.read_estimate(self.likelihood, row, self.tuning(draw))
-        if not np.isclose(estimate.log_z, row["log_z_hat"], rtol=1e-12, atol=1e-9):
+        if not reproduces(estimate.log_z, row["log_z_hat"]):
             raise ValueError(
                 f"Running the draw's seed again gives log Ẑ = {estimate.log_z}, but the fit stored "
                 f"{row['log_z_hat']}. The model or `guide` differs from the fit's, or else the "
                 "kind of CPU or a library's version does, which changes the last digits."
             )
         return estimate
-
-
-def replay(
-    idata: xr.DataTree, chain: int, draw: int, *, model: pm.Model | None = None, latent: Any = None,
-    guide: Any = "auto", estimator: Callable[..., Any] | None = None,
-) -> xr.Dataset:  # fmt: skip
-    """Rebuild all of the randomness U that a stored draw held.
-
-    `chain` and `draw` are labels of the fit's coordinates. The other arguments are those that
-    `PMMH` had. The result is as from `compile_likelihood(...).run`. It is an error if log Ẑ comes
-    out differently.
-    """
-    fit = Fit(idata, model, latent, guide, estimator)
-    place = []
-    for dim, label in (("chain", chain), ("draw", draw)):
-        labels = fit.stats.indexes[dim]
-        if label not in labels and not -len(labels) <= label < 0:
-            raise IndexError(
-                f"The fit has no {dim} {label}: they run from {labels[0]} to {labels[-1]}."
-            )
-        place.append(labels.get_loc(label) if label in labels else len(labels) + label)
-    number = place[0] * fit.shape[1] + place[1]
-    check_size(fit.likelihood, [settings.particles for settings in fit.tuning(number)])
-    estimate = fit.estimate(number)
-    if estimator is not None:  # Only here is a black box asked to repeat itself.
-        again = fit.likelihood.estimate(estimate.theta, estimate.seeds, estimate.tuning).log_z
-        if not np.isclose(again, estimate.log_z, rtol=1e-12, atol=1e-9):
-            raise ValueError(
-                f"`estimator` gives log Ẑ = {again}, but the fit stored {estimate.log_z}. It "
-                "must take all its random numbers from the `rng` that it is passed."
-            )
-    return record(fit.likelihood, estimate)

@@ -13,13 +13,17 @@ from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 from pytensor.graph.basic import Variable
 
 from pymc_pmmh.analysis.fit import Fit, with_progress
-from pymc_pmmh.analysis.future import dates_at, future_rows, longer_data, next_labels, unmasked
+from pymc_pmmh.analysis.future_data import future_rows, longer_data, unmasked
+from pymc_pmmh.analysis.future_times import future_labels, future_times
 from pymc_pmmh.estimators.filter import Filter
-from pymc_pmmh.estimators.likelihood import check_count
 from pymc_pmmh.estimators.run import UNTWISTED, Run
+from pymc_pmmh.graph.structure import dims_in_fit
 from pymc_pmmh.graph.system import System
-from pymc_pmmh.process.schedule import as_times, check_times
+from pymc_pmmh.process.schedule import check_times
 from pymc_pmmh.process.tracing import copied, in_order, rebuild
+
+type Predictions = dict[str, tuple[tuple[str, ...], np.ndarray]]
+"""By name, a variable's dims, and its values with a first axis of draws."""
 
 
 def forecast(
@@ -46,21 +50,21 @@ def forecast(
     """
     if (periods is None) == (times is None):
         raise ValueError("Give either `periods` or `times`.")
-    fit, rng = Fit(idata, model, latent, None), np.random.default_rng(random_seed)
-    processes = [f for f in fit.likelihood.filters if not f.is_iid]
+    fit = Fit(idata, model, latent, None)
+    rng = np.random.default_rng(random_seed)
+    processes = fit.likelihood.processes
     if not processes:
         raise ValueError("The model has no latent process to forecast.")
     paths = {rv: _draws(fit, rv) for rv in fit.likelihood.structure.latents}
-    longer = longer_data(fit.model, data or {}, {f.axes[1][0] for f in processes})
-    variables, coords = {}, {}
+    longer = longer_data(fit.model, data or {}, {process.time_dim for process in processes})
+    variables: Predictions = {}
+    coords = {}
     for process in processes:
-        future = _future_times(process, periods, times)
-        [dim], length = process.axes[1], process.system.timeline.kept.shape[1]
-        coords[dim] = _labels(
-            fit.model.coords.get(dim), process.system.timeline.times, future, times is None
-        )
+        dim, past = process.time_dim, process.system.timeline
+        future = future_times(process, periods, times)
+        coords[dim] = future_labels(fit.model.coords.get(dim), past.times, future, times is None)
         if dim in fit.model.dim_lengths:
-            total = pt.as_tensor(np.int64(length + future.shape[1]))
+            total = pt.as_tensor(np.int64(past.length + future.shape[1]))
             if longer.setdefault(fit.model.dim_lengths[dim], total).data != total.data:
                 raise ValueError(
                     f"`data` must have {future.shape[1]} rows along '{dim}': the future ones only."
@@ -70,7 +74,13 @@ def forecast(
             variables[rv.name] = process.dims(rv), values
             paths[rv] = np.concatenate([paths[rv], values], axis + 1)
     variables |= _observations(fit, paths, longer, rng, progressbar)
+    return xr.DataTree.from_dict({"predictions": _dataset(fit, variables, coords, longer)})
 
+
+def _dataset(
+    fit: Fit, variables: Predictions, coords: dict[str, Any], longer: Mapping[Variable, Variable]
+) -> xr.Dataset:
+    """A dim that has grown keeps none of the model's labels, which are those of the past."""
     predictions = xr.Dataset(
         {
             name: (("chain", "draw", *dims), values.reshape(*fit.shape, *values.shape[1:]))
@@ -81,9 +91,7 @@ def forecast(
     known = fit.model.coords | {dim: fit.stats[dim].values for dim in ("chain", "draw")} | coords
     grown = {dim for dim, length in fit.model.dim_lengths.items() if length in longer} - set(coords)
     labelled = [dim for dim in predictions.dims if known.get(dim) is not None and dim not in grown]
-    return xr.DataTree.from_dict(
-        {"predictions": predictions.assign_coords({d: list(known[d]) for d in labelled})}
-    )
+    return predictions.assign_coords({dim: list(known[dim]) for dim in labelled})
 
 
 def _draws(fit: Fit, rv: Variable) -> np.ndarray:
@@ -95,70 +103,19 @@ def _draws(fit: Fit, rv: Variable) -> np.ndarray:
     return values.reshape(fit.size, *values.shape[2:])
 
 
-def _future_times(process: Filter, periods: int | None, times: Any) -> np.ndarray:
-    """A row for each unit."""
-    past = process.system.timeline.times
-    if periods is None:
-        future = np.atleast_1d(as_times(times, process.name.strip("'"), "times"))
-        if not (future[..., 0] > np.nanmax(past, axis=1)).all():
-            raise ValueError(
-                f"`times` must begin after the last time of {process.name}, {np.nanmax(past):g}."
-            )
-        return np.broadcast_to(future, (len(past), future.shape[-1]))
-    rows = [
-        next_labels(row[~np.isnan(row)], check_count(periods, "periods", 10**6)) for row in past
-    ]
-    if any(row is None for row in rows):
-        raise ValueError(
-            f"The times of {process.name} are uneven, so give `times` in place of `periods`."
-        )
-    return np.array(rows)
-
-
-def _labels(labels: Any, past: np.ndarray, future: np.ndarray, regular: bool) -> Any:
-    """The time coordinate continued, or failing that the new times or positions."""
-    count = future.shape[1]
-    positions = past.shape[1] + np.arange(count)
-    if labels is None:
-        return positions
-    steps, shared = next_labels(past[0], count), (future == future[0]).all()
-    in_step = regular or (steps is not None and np.allclose(steps, future[0]))
-    if in_step and (continued := next_labels(labels, count)) is not None:
-        return continued
-    if shared and (dates := dates_at(labels, past[0], future[0])) is not None:
-        return dates
-    own_clock = np.array_equal(labels, past[0])
-    return future[0] if own_clock or (shared and future[0, 0] > np.nanmax(past)) else positions
-
-
 def _states(
     fit: Fit, process: Filter, future: np.ndarray, paths: Mapping[Variable, np.ndarray],
     longer: Mapping[Variable, Variable], rng: np.random.Generator, progressbar: bool,
 ) -> dict[Variable, tuple[int, np.ndarray]]:  # fmt: skip
     """Each path's axis of time and its continuation, by the filter's kernels on one particle."""
     old = process.system
-    grid = np.column_stack([np.nanmax(old.timeline.times, axis=1), future])
-    latents, last = [], np.zeros((fit.size, old.units, old.size))
-    for latent in old.latents:
-        dynamics, [axis] = latent.dynamics, latent.time_axes
-        check_times(dynamics.name, grid, grid[:, 0], dynamics.max_dt)
-        step = rebuild(dynamics.step, longer)
-        dynamics = replace(
-            dynamics, step=step, times=pt.as_tensor(grid), t0=pt.as_tensor(grid[:, 0])
-        )
-        latents.append(replace(latent, dynamics=dynamics))
-        for rv in latent.cells:
-            unit, _, component = (cells.take(0, axis) for cells in old.cells[rv])
-            for lag in range(latent.lags):
-                last[:, unit, component + lag * component.size // old.units] = paths[rv].take(
-                    -1 - lag, axis + 1
-                )
-    system = System(latents, [], fit.parameters, first_index=old.timeline.kept.shape[1] - 1)
+    system = _continued_system(process, future, longer)
+    last = _last_states(old, paths, fit.size)
     run = Run(system, UNTWISTED, 1)
     memory = run.memory(run.longest)
-    kept = system.timeline.kept - system.timeline.first_step[:-1, None]
+    kept = system.timeline.kept_in_unit
     states = np.empty((fit.size, old.units, future.shape[1], old.size))
-    memory.frames[0, -1, 1:] = -np.inf
+    memory.frames[0, -1, 1:] = -np.inf  # The lanes beside the one particle have no weight.
     for draw in with_progress(range(fit.size), "Forecasting states", progressbar):
         system.env.fill(run.plan.env, fit.thetas[draw].copy())
         for unit in range(old.units):
@@ -174,10 +131,39 @@ def _states(
     for latent in old.latents:
         [axis] = latent.time_axes
         for rv in latent.cells:
-            unit, _, component = (cells.take([0], axis) for cells in old.cells[rv])
+            units, _, components = (cells.take([0], axis) for cells in old.cells[rv])
             time = np.arange(future.shape[1]).reshape(-1, *[1] * (rv.ndim - axis - 1))
-            continued[rv] = axis, states[:, unit, time, component].astype(rv.dtype)
+            continued[rv] = axis, states[:, units, time, components].astype(rv.dtype)
     return continued
+
+
+def _continued_system(
+    process: Filter, future: np.ndarray, longer: Mapping[Variable, Variable]
+) -> System:
+    """The process with no data, from each unit's last time through the future ones."""
+    past = process.system.timeline
+    grid = np.column_stack([np.nanmax(past.times, axis=1), future])
+    times, t0 = pt.as_tensor(grid), pt.as_tensor(grid[:, 0])
+    latents = []
+    for latent in process.system.latents:
+        dynamics = latent.dynamics
+        check_times(dynamics.name, grid, grid[:, 0], dynamics.max_dt)
+        dynamics = replace(dynamics, step=rebuild(dynamics.step, longer), times=times, t0=t0)
+        latents.append(replace(latent, dynamics=dynamics))
+    return System(latents, [], process.parameters, first_index=past.length - 1)
+
+
+def _last_states(system: System, paths: Mapping[Variable, np.ndarray], draws: int) -> np.ndarray:
+    """By draw and unit, the state in which the paths end, with the lags that it holds."""
+    last = np.zeros((draws, system.units, system.size))
+    for latent in system.latents:
+        [axis] = latent.time_axes
+        for rv in latent.cells:
+            unit, _, component = (cells.take(0, axis) for cells in system.cells[rv])
+            width = component.size // system.units
+            for lag in range(latent.lags):
+                last[:, unit, component + lag * width] = paths[rv].take(-1 - lag, axis + 1)
+    return last
 
 
 def _can_be_drawn(rv: Variable) -> bool:
@@ -189,12 +175,13 @@ def _can_be_drawn(rv: Variable) -> bool:
 def _observations(
     fit: Fit, paths: Mapping[Variable, np.ndarray], longer: Mapping[Variable, Variable],
     rng: np.random.Generator, progressbar: bool,
-) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:  # fmt: skip
+) -> Predictions:  # fmt: skip
     """The new rows of each observed variable that the longer paths and data give some."""
     model, structure = fit.model, fit.likelihood.structure
     inputs = {rv: pt.tensor(dtype=rv.dtype, shape=values.shape[1:]) for rv, values in paths.items()}
     structure.trial.known |= {inputs[rv]: values[0] for rv, values in paths.items()}
-    new, graphs, dims = {**structure.stand_ins, **longer, **inputs}, {}, {}
+    new = {**structure.stand_ins, **longer, **inputs}
+    graphs = {}
     for rv in in_order(model.observed_RVs):
         name = rv.name
         if f"{name.removesuffix('_observed')}_unobserved" in model.named_vars:
@@ -215,8 +202,6 @@ def _observations(
             )
         elif found:
             graphs[name], axis = found
-            given = model.named_vars_to_dims.get(name) or [None] * len(shape)
-            dims[name] = tuple(dim or f"{name}_dim_{i}" for i, dim in enumerate(given))
             if name == rv.name:
                 new[rv] = pt.concatenate([structure.stand_ins[rv], graphs[name]], axis)
     if not graphs:
@@ -229,6 +214,6 @@ def _observations(
         for draw in with_progress(range(fit.size), "Forecasting data", progressbar)
     ]
     return {
-        name: (dims[name], np.array(values))
+        name: (dims_in_fit(model, name, model[name].ndim), np.array(values))
         for name, values in zip(graphs, zip(*draws, strict=True), strict=True)
     }

@@ -15,7 +15,8 @@ GOOD_K = 0.7
 
 def density_of(draws: np.ndarray, effective: float) -> Proposal:
     """A heavy-tailed density fitted to draws that are worth `effective` independent ones."""
-    mean, size = draws.mean(axis=0), draws.shape[1]
+    mean = draws.mean(axis=0)
+    size = draws.shape[1]
     if not size:
         return Proposal(Mixture(np.ones(1), mean[None], np.empty((1, 0, 0))))
     # The ridge stands in for directions that too few draws cannot span.
@@ -25,10 +26,9 @@ def density_of(draws: np.ndarray, effective: float) -> Proposal:
 
 
 def posterior_density(fit: Fit, rng: np.random.Generator) -> Proposal:
-    discrete = fit.parameters.discrete
-    draws = np.where(
-        discrete, fit.positions.round() + rng.uniform(-0.5, 0.5, fit.positions.shape), fit.positions
-    )
+    """A density fitted to the draws, each integer spread over the positions that round to it."""
+    jittered = fit.positions.round() + rng.uniform(-0.5, 0.5, fit.positions.shape)
+    draws = np.where(fit.parameters.discrete, jittered, fit.positions)
     effective = sum(effective_sizes(chain) for chain in np.split(draws, fit.shape[0]))
     return density_of(draws, max(float(np.sum(effective)) / max(draws.shape[1], 1), 2.0))
 

@@ -6,7 +6,7 @@ one pool of importance samples serves them all. Where its weights fail, the pool
 """
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -22,7 +22,7 @@ from pymc_pmmh.analysis.importance import (
     fresh_tuning,
     pareto_k,
     posterior_density,
-)  # fmt: skip
+)
 from pymc_pmmh.estimators.likelihood import Tuning, check_count
 from pymc_pmmh.sampler.proposals import Proposal
 
@@ -42,6 +42,17 @@ class FutureScores(ELPDDataLFO):
         )
 
 
+class Pool(NamedTuple):
+    """Importance samples. Arrays have a row for each of them, and a column for each prefix."""
+
+    log_joint: np.ndarray
+    log_weights: np.ndarray
+    pareto_ks: np.ndarray
+    failing: int
+    """How many prefixes are left with poor weights."""
+    refits: list[int]
+
+
 def lfo(
     idata: xr.DataTree, min_observations: int, horizon: int = 1, *, draws: int = 1500,
     model: pm.Model | None = None, latent: Any = None, guide: Any = "auto", random_seed: Any = None,
@@ -54,9 +65,10 @@ def lfo(
     those that `PMMH` had. The result goes to `az.compare`. No chain is run again: its `refits`
     are the lengths of the prefixes at which a further batch was aimed.
     """
-    fit, rng = Fit(idata, model, latent, guide), np.random.default_rng(random_seed)
-    filters = fit.likelihood.filters
-    lengths = {f.system.timeline.kept.shape[1] for f in filters if not f.is_iid}
+    fit = Fit(idata, model, latent, guide)
+    rng = np.random.default_rng(random_seed)
+    processes = fit.likelihood.processes
+    lengths = {process.system.timeline.length for process in processes}
     if len(lengths) != 1:
         raise ValueError(
             "`lfo` needs a latent process, or several with the same number of times. For "
@@ -64,65 +76,79 @@ def lfo(
         )
     [length] = lengths
     first = check_count(min_observations, "min_observations")
-    horizon, draws = check_count(horizon, "horizon"), check_count(draws, "draws")
+    horizon = check_count(horizon, "horizon")
+    draws = check_count(draws, "draws")
     if (needed := first + horizon) > length:
         raise ValueError(
             f"`min_observations` + `horizon` is {needed}, but the series has {length} times."
         )
 
-    tuning, densities = fresh_tuning(fit, rng, look_ahead=False), [posterior_density(fit, rng)]
-    positions, log_joint = np.empty((0, fit.positions.shape[1])), np.empty((0, length - first + 1))
+    pool = _grow_pool(fit, first, length, draws, rng, progressbar)
+    log_evidences = logsumexp(pool.log_weights, axis=0)
+    scores = log_evidences[horizon:] - log_evidences[:-horizon]
+    ks = np.maximum(pool.pareto_ks[horizon:], pool.pareto_ks[:-horizon])
+    if pool.failing:
+        warnings.warn(
+            f"The importance weights stay poor for {pool.failing} of the prefixes, so their "
+            "scores are unreliable. Raise `min_observations` or `draws`.",
+            stacklevel=2,
+        )
+    dim = processes[0].time_dim
+    labels = fit.model.coords.get(dim) or range(length)
+    coords = {dim: list(labels[first : first + len(scores)])}
+    return FutureScores(
+        elpd=float(scores.sum()),
+        se=float(np.sqrt(len(scores)) * scores.std()),
+        p=float((_in_sample_scores(pool, horizon) - scores).sum()),
+        n_samples=len(pool.log_weights),
+        n_data_points=len(scores),
+        scale="log",
+        warning=bool(pool.failing),
+        good_k=GOOD_K,
+        elpd_i=xr.DataArray(scores, coords, dim),
+        pareto_k=xr.DataArray(ks, coords, dim),
+        forecast_horizon=horizon,
+        min_observations=first,
+        refits=np.array(pool.refits, int),
+        n_refits=len(pool.refits),
+    )
+
+
+def _grow_pool(
+    fit: Fit, first: int, length: int, draws: int, rng: np.random.Generator, progressbar: bool
+) -> Pool:
+    """Add batches of `draws` until every prefix, from that of length `first`, is served well."""
+    tuning = fresh_tuning(fit, rng, look_ahead=False)
+    densities = [posterior_density(fit, rng)]
+    positions = np.empty((0, fit.positions.shape[1]))
+    log_joint = np.empty((0, length - first + 1))
     refits: list[int] = []
     while True:
         batch = np.array([densities[-1].draw(rng)[0] for _ in range(draws)])
         runs = with_progress(batch, f"Leave-future-out, batch {len(densities)}", progressbar)
-        log_joint = np.vstack(
-            [log_joint, [_prefixes(fit, p, tuning, length, rng)[first - 1 :] for p in runs]]
-        )
+        rows = [_prefixes(fit, position, tuning, length, rng)[first - 1 :] for position in runs]
+        log_joint = np.vstack([log_joint, rows])
         positions = np.vstack([positions, batch])
         log_weights = log_joint - _pooled_log_density(densities, positions)[:, None]
         sizes = effective_size(log_weights)
         ks = np.array([pareto_k(column) for column in log_weights.T])
         failing = np.flatnonzero(~((sizes >= ENOUGH * draws) & (ks <= GOOD_K)))
         if not len(failing) or len(refits) == MAX_REFITS:
-            break
+            return Pool(log_joint, log_weights, ks, len(failing), refits)
         # Aim as far back as the pool can still see, so that one batch mends many prefixes.
         visible = failing[sizes[failing] >= ENOUGH * draws / 5]
         target = visible[0] if len(visible) else failing[-1]
         refits.append(first + target)
         densities.append(_refit(positions, log_weights[:, target], rng))
 
-    prefix = logsumexp(log_weights, axis=0)
-    scores, ks = prefix[horizon:] - prefix[:-horizon], np.maximum(ks[horizon:], ks[:-horizon])
-    weights = log_weights[:, -1] - prefix[-1]
+
+def _in_sample_scores(pool: Pool, horizon: int) -> np.ndarray:
+    """Each window's score under the posterior given all the data."""
+    log_weights = pool.log_weights[:, -1] - logsumexp(pool.log_weights, axis=0)[-1]
+    alive = np.isfinite(log_weights)
     with np.errstate(invalid="ignore"):
-        windows = (log_joint[:, horizon:] - log_joint[:, :-horizon])[np.isfinite(weights)]
-    in_sample = logsumexp(weights[np.isfinite(weights), None] + windows, axis=0)
-    if len(failing):
-        warnings.warn(
-            f"The importance weights stay poor for {len(failing)} of the prefixes, so their "
-            "scores are unreliable. Raise `min_observations` or `draws`.",
-            stacklevel=2,
-        )
-    [dim] = next(f for f in filters if not f.is_iid).axes[1]
-    labels = fit.model.coords.get(dim) or range(length)
-    coords = {dim: list(labels[first : first + len(scores)])}
-    return FutureScores(
-        elpd=float(scores.sum()),
-        se=float(np.sqrt(len(scores)) * scores.std()),
-        p=float((in_sample - scores).sum()),
-        n_samples=len(positions),
-        n_data_points=len(scores),
-        scale="log",
-        warning=bool(len(failing)),
-        good_k=GOOD_K,
-        elpd_i=xr.DataArray(scores, coords, dim),
-        pareto_k=xr.DataArray(ks, coords, dim),
-        forecast_horizon=horizon,
-        min_observations=first,
-        refits=np.array(refits, int),
-        n_refits=len(refits),
-    )
+        windows = pool.log_joint[:, horizon:] - pool.log_joint[:, :-horizon]
+    return logsumexp(log_weights[alive, None] + windows[alive], axis=0)
 
 
 def _prefixes(
@@ -136,7 +162,7 @@ def _prefixes(
         total += likelihood.exact(theta)
         for estimator, settings in zip(likelihood.filters, tuning, strict=True):
             seeds = rng.integers(2**63, size=estimator.units)
-            total += estimator.start(theta, settings).reports(seeds)[..., 0].sum(axis=0)
+            total += estimator.start(theta, settings).report(seeds).log_z.sum(axis=0)
     return np.where(total < np.inf, total, -np.inf)
 
 
@@ -147,8 +173,7 @@ def _pooled_log_density(densities: list[Proposal], positions: np.ndarray) -> np.
 
 def _refit(positions: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator) -> Proposal:
     """A density for weighted draws. Weights that rest on too few of them are tempered first."""
-    while (size := float(effective_size(log_weights))) < min(
-        10 + 5 * positions.shape[1], np.isfinite(log_weights).sum() / 2
-    ):
+    enough = min(10 + 5 * positions.shape[1], np.isfinite(log_weights).sum() / 2)
+    while (size := float(effective_size(log_weights))) < enough:
         log_weights = 0.8 * log_weights
     return density_of(rng.choice(positions, int(4 * size), p=softmax(log_weights)), size)

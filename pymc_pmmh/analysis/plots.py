@@ -1,5 +1,6 @@
 """Pictures of a fit, on any backend of `arviz_plots`."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, zip_longest
@@ -30,15 +31,12 @@ def _figure(
     titles: Sequence[str], backend: str | None, **kwargs: Any
 ) -> tuple[PlotCollection, list[Any]]:
     columns = 1 + (len(titles) > 4)
-    size = {
-        "figsize": (400 + 500 * columns, 40 + 230 * -(-len(titles) // columns)),
-        "figsize_units": "dots",
-    }
+    rows = math.ceil(len(titles) / columns)
+    size = {"figsize": (400 + 500 * columns, 40 + 230 * rows), "figsize_units": "dots"}
     kwargs["figure_kwargs"] = size | kwargs.get("figure_kwargs", {})
     panels = xr.Dataset(dict.fromkeys(titles, 0))
-    plots = PlotCollection.wrap(
-        panels, cols=["__variable__"], backend=backend, **{"col_wrap": columns} | kwargs
-    )
+    kwargs.setdefault("col_wrap", columns)
+    plots = PlotCollection.wrap(panels, cols=["__variable__"], backend=backend, **kwargs)
     targets = [plots.get_target(title, {}) for title in titles]
     for title, target in zip(titles, targets, strict=True):
         visuals.labelled_title(NO_DATA, target, text=title)
@@ -62,11 +60,10 @@ def _series(values: xr.DataArray, time: str) -> Iterator[tuple[str, xr.DataArray
     """One titled series for each unit and component."""
     others = [dim for dim in values.dims if dim not in ("chain", "draw", time)]
     for index in np.ndindex(*(values.sizes[dim] for dim in others)):
-        labels = ", ".join(str(values[dim].values[i]) for dim, i in zip(others, index, strict=True))
-        yield (
-            f"{values.name}{f'[{labels}]' * bool(others)}",
-            values.isel(dict(zip(others, index, strict=True))),
-        )
+        place = dict(zip(others, index, strict=True))
+        labels = ", ".join(str(values[dim].values[i]) for dim, i in place.items())
+        title = f"{values.name}[{labels}]" if others else str(values.name)
+        yield title, values.isel(place)
 
 
 def _panels(variables: Iterable[xr.DataArray], times: set[str], coords: dict[str, Any]) -> Panels:
@@ -86,11 +83,8 @@ def _axis(values: xr.DataArray, time: str) -> np.ndarray:
 def _axis_after(past: np.ndarray, future: np.ndarray) -> np.ndarray:
     """Where a forecast could not continue uneven labels, its times follow at their mean spacing."""
     kinds = past.dtype.kind + future.dtype.kind
-    if (
-        kinds == "MM"
-        or not set(kinds) <= set("Miuf")
-        or ("M" not in kinds and future[0] > past[-1])
-    ):
+    can_be_spaced = set(kinds) <= set("Miuf")
+    if not can_be_spaced or kinds == "MM" or ("M" not in kinds and future[0] > past[-1]):
         return future
     return past[-1] + (past[-1] - past[0]) / max(len(past) - 1, 1) * np.arange(1, len(future) + 1)
 
@@ -127,20 +121,21 @@ def plot_states(
     `predictions`. Further keywords go to `PlotCollection.wrap`.
     """
     fit = Fit(idata, model, latent, None)
-    processes = [f for f in fit.likelihood.filters if not f.is_iid]
-    time_dims = {f.axes[1][0] for f in processes}
+    processes = fit.likelihood.processes
+    time_dims = {process.time_dim for process in processes}
     paths = [rv.name for f in processes for rv in f.system.cells]
     names = paths if var_names is None else variable_names(var_names)
-    posterior, source = idata["posterior"].to_dataset(), idata if forecast is None else forecast
+    posterior = idata["posterior"].to_dataset()
     if not names or any(n not in posterior or not time_dims & {*posterior[n].dims} for n in names):
         raise ValueError(
             f"There is no path to plot: each of {names} must be in the posterior, with a dim of "
             "time."
         )
     coords = coords or {}
+    source = idata if forecast is None else forecast
     predictions = source["predictions"].data_vars if "predictions" in source.children else {}
     states = _panels([posterior[name] for name in names], time_dims, coords)
-    data = _panels(_observed(fit, posterior, processes), time_dims, coords)
+    data = _panels(_observed(fit, posterior), time_dims, coords)
     untimed = {dim: at for dim, at in coords.items() if dim not in time_dims}
     ahead = _panels(predictions.values(), time_dims, untimed)
     hosts = {
@@ -153,19 +148,20 @@ def plot_states(
             f"That would be {len(titles)} panels, and the limit is {MAX_PANELS}. Choose some by "
             "`coords` or `var_names`."
         )
-    shown = [" and ".join([t, *(d for d, host in hosts.items() if host == t != d)]) for t in titles]
+    guests = {title: [name for name, host in hosts.items() if host == title] for title in titles}
+    shown = [" and ".join(dict.fromkeys([title, *guests[title]])) for title in titles]
     plots, targets = _figure(shown, backend, **kwargs)
     for title, target in zip(titles, targets, strict=True):
         past, time = (data | states)[title]
         visuals.labelled_x(NO_DATA, target, text=time)
         if title in states:
             _bands(target, _axis(past, time), past, ci_probs, PAST)
-        guests = [name for name, host in hosts.items() if host == title]
-        for series, dim in map(data.__getitem__, guests):
+        for guest in guests[title]:
+            series, dim = data[guest]
             x = _axis(series, dim)
             visuals.scatter_xy(NO_DATA, target, x=x, y=series.values, color=DATA, size=6)
         # Two sets of bands in one panel would blur, so the data's forecast hides the state's.
-        for name in [guest for guest in guests if guest in ahead] or {title} & set(ahead):
+        for name in [guest for guest in guests[title] if guest in ahead] or {title} & set(ahead):
             x = _axis_after(_axis(posterior[time], time), _axis(*ahead[name]))
             _bands(target, x, ahead[name][0], ci_probs, FUTURE)
     return _tidied(plots)
@@ -178,10 +174,8 @@ def _with_gaps(fit: Fit, term: Term) -> np.ndarray:
         data = np.asarray(term.data)
         return np.where(np.transpose(term.present), data.T, np.nan).T
     # PyMC weaves the imputed values among the data, so the gaps are what changes with them.
-    [whole], stand_in = (
-        rebuild([model[term.name]], structure.stand_ins),
-        structure.stand_ins[imputed],
-    )
+    [whole] = rebuild([model[term.name]], structure.stand_ins)
+    stand_in = structure.stand_ins[imputed]
     given = {own: structure.trial[own] for own in map(structure.stand_ins.get, model.free_RVs)}
     first, second = (
         Values(given | {stand_in: np.full_like(given[stand_in], fill)})[whole] for fill in (0, 1)
@@ -189,10 +183,10 @@ def _with_gaps(fit: Fit, term: Term) -> np.ndarray:
     return np.where(first == second, first, np.nan)
 
 
-def _observed(fit: Fit, posterior: xr.Dataset, processes: Sequence[Any]) -> Iterator[xr.DataArray]:
+def _observed(fit: Fit, posterior: xr.Dataset) -> Iterator[xr.DataArray]:
     """The data that read a process, along its dim of time."""
-    for process in processes:
-        [time] = process.axes[1]
+    for process in fit.likelihood.processes:
+        time = process.time_dim
         for rows in process.system.rows:
             name, data = rows.term.name, rows.term.data
             if data is None:
@@ -216,8 +210,10 @@ def plot_estimator(
     `model`, `latent`, `guide` and `estimator` are those that `PMMH` had. Further keywords go to
     `PlotCollection.wrap`.
     """
-    fit, rng = Fit(idata, model, latent, guide, estimator), np.random.default_rng(random_seed)
-    health, log_z = filter_health(fit, rng), fit.stats["log_z_hat"]
+    fit = Fit(idata, model, latent, guide, estimator)
+    rng = np.random.default_rng(random_seed)
+    health = filter_health(fit, rng)
+    log_z = fit.stats["log_z_hat"]
     titles = ["log Ẑ of each chain", "Standard deviation of log Ẑ, which should be near 1 or below"]
     titles += [
         f"ESS of a bootstrap filter of {name}, as a share of its particles" for name in health

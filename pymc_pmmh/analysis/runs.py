@@ -13,7 +13,7 @@ import xarray as xr
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 from pymc.util import get_random_generator
 
-from pymc_pmmh.analysis.fit import Fit
+from pymc_pmmh.analysis.fit import Fit, reproduces
 from pymc_pmmh.sampler.step import PMMH
 
 # PyTensor cannot compile in two threads at once, and a Dask worker has several.
@@ -39,9 +39,8 @@ def resume(
         raise ValueError("`resume` needs a `proposal` if the fit had one, and only then.")
     # The state enters the seed, so the seed of an earlier stretch cannot repeat that stretch.
     state = zlib.crc32(np.ascontiguousarray(fit.stats["u_seed"].values[:, -1]))
-    seed = np.random.SeedSequence(
-        [int(get_random_generator(random_seed).integers(2**63)), done, state]
-    )
+    entropy = int(get_random_generator(random_seed).integers(2**63))
+    seed = np.random.SeedSequence([entropy, done, state])
     old = idata["posterior"].to_dataset().isel(draw=slice(done))
     check = kwargs.pop("compute_convergence_checks", True)
     new = pm.sample(
@@ -61,20 +60,20 @@ def resume(
         for name, group in idata.children.items()
         if "draw" not in group.dims or name.startswith(("warmup", "prior"))
     }
-    for name, before in (("posterior", old), ("sample_stats", fit.stats)):
-        after = new[name].to_dataset()
-        after = after.assign_coords(
-            chain=before["chain"], draw=int(before["draw"][-1]) + 1 + after["draw"]
-        )
-        # Backends name the stats' own dims differently, so they join by position.
-        common = {
-            key: (value.dims, before[key].values) for key, value in after.items() if key in before
-        }
-        before = xr.Dataset(
-            common, dict(after.drop_dims("draw").coords) | {"draw": before["draw"]}, before.attrs
-        )
-        groups[name] = xr.concat([before, after[list(common)]], "draw", join="override")
+    groups["posterior"] = _joined(old, new["posterior"].to_dataset())
+    groups["sample_stats"] = _joined(fit.stats, new["sample_stats"].to_dataset())
     return _checked(xr.DataTree.from_dict(groups), fit.model, check)
+
+
+def _joined(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
+    """The variables that two stretches of draws have in common, the later numbered on."""
+    first_draw = int(before["draw"][-1]) + 1
+    after = after.assign_coords(chain=before["chain"], draw=first_draw + after["draw"])
+    # Backends name the stats' own dims differently, so they join by position.
+    common = {key: (after[key].dims, before[key].values) for key in after if key in before}
+    coords = dict(after.drop_dims("draw").coords) | {"draw": before["draw"]}
+    before = xr.Dataset(common, coords, before.attrs)
+    return xr.concat([before, after[list(common)]], "draw", join="override")
 
 
 def _last_row(fit: Fit, chain: int) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def _last_row(fit: Fit, chain: int) -> dict[str, Any]:
     draw = (chain + 1) * fit.shape[1] - 1
     row = fit.row(draw)
     lp = fit.estimate(draw).log_z + fit.parameters.constrain(fit.positions[draw].copy())[0]
-    if not np.isclose(lp, row["lp"], rtol=1e-12, atol=1e-9):
+    if not reproduces(lp, row["lp"]):
         raise ValueError(
             "The model's priors differ from those of the fit, so new draws would follow another "
             "posterior. Build the same model, or start a new fit."
@@ -116,20 +115,17 @@ def sample_on(
     futures = []
     for chain, start in enumerate(starts):
         # `pm.sample` spawns a child for each chain, so this one's first child is that chain's.
-        own = np.random.SeedSequence(
-            **seed.state | {"n_children_spawned": seed.n_children_spawned + chain}
-        )
-        job = cloudpickle.dumps(
-            kwargs | {"step": step, "initvals": start, "random_seed": np.random.default_rng(own)}
-        )
+        spawned = seed.n_children_spawned + chain
+        own = np.random.SeedSequence(**seed.state | {"n_children_spawned": spawned})
+        rng = np.random.default_rng(own)
+        job = cloudpickle.dumps(kwargs | {"step": step, "initvals": start, "random_seed": rng})
         futures.append(client.submit(_sample_chain, job, pure=False))
     fits = client.gather(futures)
-    groups = {
-        name: xr.concat([fit[name].assign_coords(chain=[i]) for i, fit in enumerate(fits)], "chain")
-        if "chain" in group.dims
-        else group
-        for name, group in fits[0].items()
-    }
+    groups = dict(fits[0])
+    for name, group in fits[0].items():
+        if "chain" in group.dims:
+            numbered = [fit[name].assign_coords(chain=[i]) for i, fit in enumerate(fits)]
+            groups[name] = xr.concat(numbered, "chain")
     return _checked(xr.DataTree.from_dict(groups), step.model, compute_convergence_checks)
 
 

@@ -13,7 +13,9 @@ from pymc_pmmh.graph.parameters import Parameters
 class BlackBox:
     """Calls `estimator(point, rng)` with a generator that the seed determines."""
 
-    name, units, is_iid = "`estimator`", 1, False
+    name = "`estimator`"
+    units = 1
+    is_iid = False
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
         if not callable(function):

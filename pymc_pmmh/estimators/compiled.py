@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, check_count
+from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, Tuning, check_count
 from pymc_pmmh.estimators.record import check_size, record
 from pymc_pmmh.estimators.source import LikelihoodSource
 
@@ -16,24 +16,25 @@ class CompiledLikelihood:
     """A function from natural-scale parameters to log Ẑ. It follows `pm.set_data`."""
 
     def __init__(self, source: LikelihoodSource, num_particles: int) -> None:
-        self._source, self.num_particles = source, num_particles
-        self._tuned: tuple[Any, ...] = (None, None, None)
+        self.num_particles = num_particles
+        self._source = source
+        self._learnt: tuple[tuple[Likelihood, bytes], Tuning] | None = None
+
+    def _tuning(self, likelihood: Likelihood, theta: np.ndarray) -> Tuning:
+        """A learnt guide is kept until the point or the data change."""
+        if not likelihood.learns_guide:
+            return likelihood.plain(self.num_particles)
+        key = likelihood, theta.tobytes()
+        if self._learnt is None or self._learnt[0] != key:
+            self._learnt = key, likelihood.guided_at(theta, self.num_particles)
+        return self._learnt[1]
 
     def _estimate(self, point: Mapping[str, Any], random_seed: Any) -> tuple[Likelihood, Estimate]:
         likelihood = self._source.current()
         theta = likelihood.parameters.from_point(point)
-        if not likelihood.learns_guide:
-            tuning = likelihood.plain(self.num_particles)
-        elif self._tuned[:2] == (likelihood, theta.tobytes()):
-            tuning = self._tuned[2]
-        else:
-            tuning = likelihood.guided_at(theta, self.num_particles)
-            self._tuned = likelihood, theta.tobytes(), tuning
-        if (
-            isinstance(random_seed, int | np.integer)
-            and 0 <= random_seed < 2**63
-            and likelihood.units == 1
-        ):
+        tuning = self._tuning(likelihood, theta)
+        can_be_u_seed = isinstance(random_seed, int | np.integer) and 0 <= random_seed < 2**63
+        if can_be_u_seed and likelihood.units == 1:
             seeds = np.array([random_seed], np.int64)
         else:
             seeds = likelihood.new_seeds(np.random.default_rng(random_seed))

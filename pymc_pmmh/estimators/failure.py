@@ -7,11 +7,12 @@ from pymc_pmmh.graph.system import System
 
 
 def explain_failure(run: Run, unit: int, seed: int) -> str:
-    system, memory = run.system, run.memory(2)
+    system = run.system
+    memory = run.memory(2)
     log_z, offset = run.advance(memory, unit, seed, 0, run.lengths[unit])
     frame = memory.frames[offset % 2, :, : run.particles]
     states, log_weights = frame[: system.size], frame[-1]
-    time = int(np.searchsorted(system.timeline.kept[unit], run.plan.first_step[unit] + offset))
+    time = int(np.searchsorted(system.timeline.kept_in_unit[unit], offset))
     place = f"group {unit}"
     if not system.is_iid:
         place = f"time {system.timeline.times[unit, time]:g} (position {time})"

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from pymc_pmmh.estimators.failure import explain_failure
 from pymc_pmmh.estimators.protocol import Factors, Settings
 from pymc_pmmh.estimators.run import UNTWISTED, Run
 from pymc_pmmh.estimators.twister import Twister
 from pymc_pmmh.graph.parameters import Parameters
-from pymc_pmmh.graph.structure import Part
+from pymc_pmmh.graph.structure import Part, dims_in_fit
 from pymc_pmmh.graph.system import System, build_system
 
 MAX_TWISTED_SIZE = 40
@@ -23,7 +23,9 @@ class Filter:
     def __init__(self, part: Part, parameters: Parameters) -> None:
         self.part, self.parameters = part, parameters
         self.system = build_system(part, parameters)
-        self.name, self.units, self.is_iid = self.system.name, self.system.units, self.system.is_iid
+        self.name = self.system.name
+        self.units = self.system.units
+        self.is_iid = self.system.is_iid
         self._run: tuple[Settings, Run, Twister | None] | None = None
         self._ready: tuple[Run, bytes, range] | None = None
 
@@ -34,10 +36,7 @@ class Filter:
     def guided_system(self) -> System | None:
         """The system that a twist can act on, if there is one."""
         system = self.system
-        if any(
-            latent.init_weight is not None or latent.step_weight is not None
-            for latent in system.latents
-        ):
+        if any(latent.has_user_guide for latent in system.latents):
             return None
         if system.has_other_draws:
             open_at = partial(System, system.latents, self.part.terms, self.parameters)
@@ -79,9 +78,8 @@ class Filter:
         if old.lineage is not None and new.lineage is not None:
             steps = np.repeat(taken, np.diff(self.system.timeline.first_step))
             lineage = np.where(steps[:, None], new.lineage, old.lineage)
-        return Factors(
-            np.where(taken, new.log_z, old.log_z), np.where(taken, new.picks, old.picks), lineage
-        )
+        log_z = np.where(taken, new.log_z, old.log_z)
+        return Factors(log_z, np.where(taken, new.picks, old.picks), lineage)
 
     def paths(self, lineage: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         """The values of the model's variables along a lineage."""
@@ -89,16 +87,15 @@ class Filter:
             yield rv.name, lineage.take(index).astype(rv.dtype, copy=False)
 
     @cached_property
-    def _path_index(self) -> dict[Any, np.ndarray]:
+    def _path_index(self) -> dict[Variable, np.ndarray]:
         kept, size = self.system.timeline.kept, self.system.size
         return {
             rv: kept[c.unit, c.time] * size + c.component for rv, c in self.system.cells.items()
         }
 
-    def dims(self, rv: Any) -> tuple[str, ...]:
+    def dims(self, rv: Variable) -> tuple[str, ...]:
         """A latent variable's dims, as they are named in a fit."""
-        given = self.parameters.model.named_vars_to_dims.get(rv.name) or [None] * rv.ndim
-        return tuple(dim or f"{rv.name}_dim_{axis}" for axis, dim in enumerate(given))
+        return dims_in_fit(self.parameters.model, rv.name, rv.ndim)
 
     @property
     def axes(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -106,6 +103,12 @@ class Filter:
         latent = self.system.latents[0]
         dims = self.dims(next(iter(latent.cells)))
         return tuple(dims[a] for a in latent.unit_axes), tuple(dims[a] for a in latent.time_axes)
+
+    @property
+    def time_dim(self) -> str:
+        """Only a process has one."""
+        _, [dim] = self.axes
+        return dim
 
     def explain(self, theta: np.ndarray, seeds: np.ndarray, settings: Settings, unit: int) -> str:
         return explain_failure(self.start(theta, settings), unit, seeds[unit])

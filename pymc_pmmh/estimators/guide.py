@@ -17,14 +17,16 @@ def learn_reference(estimator: Filter, theta: np.ndarray) -> Reference | None:
     if (system := estimator.guided_system) is None:
         return None
     rng = np.random.default_rng(0)
-    shape = len(system.plan.moves), system.size + system.noises
+    steps = len(system.plan.moves)
+    columns = system.size + system.noises
+    paths = int(np.clip(8000 // steps, 12, 48))
     # With no spread there is no twist: the first round runs the model's own transition.
-    reference = Reference(theta, np.zeros((*shape, 3)))
-    learnt, paths = None, int(np.clip(8000 // shape[0], 12, 48))
+    reference = Reference(theta, np.zeros((steps, columns, 3)))
+    learnt = None
     for round_ in range(MAX_ROUNDS):
         run = estimator.start(theta, Settings(16 if round_ else 64, reference))
         seeds = rng.integers(2**63, size=(paths if round_ else paths // 3, system.units))
-        runs = [run.trace(own, shape[1]) for own in seeds]
+        runs = [run.trace(own, columns) for own in seeds]
         runs = sorted((f for f in runs if np.isfinite(f.log_z).all()), key=lambda f: -f.log_z.sum())
         if len(runs) < 3:
             break
@@ -41,33 +43,34 @@ def _moments(system: System, lineages: np.ndarray) -> np.ndarray:
     logged = np.flatnonzero(system.logged)
     with np.errstate(all="ignore"):
         lineages[..., logged] = np.log(lineages[..., logged])
-        mean, spread = lineages.mean(axis=0), lineages.std(axis=0, ddof=1)
+        mean = lineages.mean(axis=0)
+        spread = lineages.std(axis=0, ddof=1)
         whole = (lineages == np.round(lineages)).all(axis=(0, 1))
         if system.noises > system.gaussians:
+            shifts = slice(system.size + system.gaussians, None)
+            mean[:, shifts] = 0
+            spread[:, shifts] = 1
             # Counts vary even where these few paths agree, and the stencil must not pass zero.
-            (
-                mean[:, system.size + system.gaussians :],
-                spread[:, system.size + system.gaussians :],
-            ) = 0, 1
-            counts = np.flatnonzero(
-                whole[: system.size] & (lineages[..., : system.size] >= 0).all(axis=(0, 1))
-            )
+            never_negative = (lineages >= 0).all(axis=(0, 1))
+            counts = np.flatnonzero((whole & never_negative)[: system.size])
             mean[:, counts] = np.maximum(mean[:, counts], 0.5)
             spread[:, counts] = np.minimum(np.maximum(spread[:, counts], 0.5), mean[:, counts] / 2)
         else:  # These are labels, such as a regime, with nothing between them.
-            mean[:, whole], spread[:, whole] = np.round(mean[:, whole]), 0
+            mean[:, whole] = np.round(mean[:, whole])
+            spread[:, whole] = 0
         usable = (spread > 1e-12 * abs(mean)) & np.isfinite(spread)
-        return np.stack(
-            [mean, np.where(usable, spread, 0), np.where(usable, 1 / spread, 0)], axis=-1
-        )
+        reciprocal = np.where(usable, 1 / spread, 0)
+        return np.stack([mean, np.where(usable, spread, 0), reciprocal], axis=-1)
 
 
 def costs(estimator: Filter, twisted: bool) -> tuple[float, float]:
     """Rough nanoseconds for a run: a fixed part, and a part for each particle."""
     system = (twisted and estimator.guided_system) or estimator.system
-    (moves, data), size, noises = system.costs, system.size, system.noises
+    moves, data = system.costs
+    size, noises = system.size, system.noises
     steps, rows = len(system.plan.moves), len(system.plan.terms)
-    fixed, each = 80.0 * steps + 15 * rows, moves + data + steps * (2.2 + 2.4 * noises + 0.4 * size)
+    fixed = 80.0 * steps + 15 * rows
+    each = moves + data + steps * (2.2 + 2.4 * noises + 0.4 * size)
     if twisted:
         stencil = moves * (1 + 2 * (size + noises)) + data * (2 + size * (size + 1))
         fixed = 2.5 * fixed + stencil + steps * (size**2 * (size + noises) + 20 * (size + noises))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +12,14 @@ from pymc_pmmh.estimators.black_box import BlackBox
 from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.guide import learn_reference
 from pymc_pmmh.estimators.protocol import MAX_PARTICLES, Estimator, Factors, Settings
+from pymc_pmmh.graph.parameters import end_to_end
 from pymc_pmmh.graph.structure import Structure
 
 type Tuning = tuple[Settings, ...]
 """The settings of each estimator."""
+
+SHARED, UNREAD = -1, -2
+"""The owner of an element of θ that several units read, or none."""
 
 
 class Estimate(NamedTuple):
@@ -36,11 +39,8 @@ class Estimate(NamedTuple):
 
 
 def check_count(value: Any, argument: str, limit: int = MAX_PARTICLES) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | np.integer)
-        or not 1 <= value <= limit
-    ):
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not (is_whole and 1 <= value <= limit):
         raise ValueError(
             f"`{argument}` must be a whole number from 1 to the limit of {limit:,}, not {value!r}."
         )
@@ -48,6 +48,8 @@ def check_count(value: Any, argument: str, limit: int = MAX_PARTICLES) -> int:
 
 
 class Likelihood:
+    """A model's estimators. Their units are numbered in one sequence, which `spans` divides."""
+
     def __init__(
         self, model: pm.Model, latent: Any = None, guide: Any = None,
         estimator: Callable[..., Any] | None = None,
@@ -58,8 +60,10 @@ class Likelihood:
                 f'`guide` must be "auto", None or a dict of latent variables, not {guide!r}.'
             )
         self.structure = Structure(model, latent, guide if isinstance(guide, Mapping) else {})
-        self.model, self.parameters = model, self.structure.parameters
+        self.model = model
+        self.parameters = self.structure.parameters
         self.filters = [Filter(part, self.parameters) for part in self.structure.parts]
+        self.processes = [f for f in self.filters if not f.is_iid]
         self.estimators: list[Estimator] = [*self.filters]
         if estimator is not None:
             if self.filters:
@@ -73,9 +77,8 @@ class Likelihood:
                 "The model has no MarkovProcess. Name the variables to integrate out in `latent`, "
                 "or give an `estimator`. If there is nothing to integrate out, pass `latent=[]`."
             )
-        ends = np.cumsum([0, *(e.units for e in self.estimators)]).tolist()
-        self.spans = [slice(*pair) for pair in pairwise(ends)]
-        self.units = ends[-1]
+        self.spans = end_to_end(e.units for e in self.estimators)
+        self.units = sum(e.units for e in self.estimators)
         self.is_iid = np.array([e.is_iid for e in self.estimators for _ in range(e.units)], bool)
 
     @cached_property
@@ -103,7 +106,7 @@ class Likelihood:
             estimator.estimate(theta, seeds[span], settings, range(estimator.units), with_path)
             for estimator, span, settings in zip(self.estimators, self.spans, tuning, strict=True)
         )
-        return Estimate(theta, seeds, tuning, exact, factors, total(exact, factors))
+        return Estimate(theta, seeds, tuning, exact, factors, _total(exact, factors))
 
     def exact(self, theta: np.ndarray) -> float:
         exact = float(self._exact(theta)[0]) if self.structure.exact_terms else 0.0
@@ -111,41 +114,41 @@ class Likelihood:
 
     def update(self, old: Estimate, theta: np.ndarray, unit: int | None, seed: int = 0) -> Estimate:
         """The estimate at a θ that differs only in what one unit, or no unit, reads."""
-        seeds, factors, exact = old.seeds.copy(), list(old.factors), self.exact(theta)
+        seeds = old.seeds.copy()
+        factors = list(old.factors)
+        exact = self.exact(theta)
         for i, (estimator, span) in enumerate(zip(self.filters, self.spans, strict=False)):
             if unit is not None and span.start <= unit < span.stop:
-                seeds[unit], own = seed, unit - span.start
-                new = estimator.estimate(
-                    theta, seeds[span], old.tuning[i], range(own, own + 1), True
-                )
+                seeds[unit] = seed
+                own = unit - span.start
+                only = range(own, own + 1)
+                new = estimator.estimate(theta, seeds[span], old.tuning[i], only, with_path=True)
                 factors[i] = estimator.merge(factors[i], new, np.arange(estimator.units) == own)
-        return Estimate(theta, seeds, old.tuning, exact, tuple(factors), total(exact, factors))
+        return Estimate(theta, seeds, old.tuning, exact, tuple(factors), _total(exact, factors))
 
     def refresh_groups(self, old: Estimate, rng: np.random.Generator) -> Estimate:
         """Propose a new seed to each independent group, and accept or reject each on its own."""
-        seeds, factors = self.new_seeds(rng), list(old.factors)
+        seeds = self.new_seeds(rng)
+        factors = list(old.factors)
         taken = np.zeros(self.units, bool)
         for i, (estimator, span) in enumerate(zip(self.filters, self.spans, strict=False)):
             if estimator.is_iid:
-                new = estimator.estimate(
-                    old.theta, seeds[span], old.tuning[i], range(estimator.units), True
-                )
-                taken[span] = (
-                    -rng.standard_exponential(estimator.units) < new.log_z - factors[i].log_z
-                )
+                groups = range(estimator.units)
+                new = estimator.estimate(old.theta, seeds[span], old.tuning[i], groups, True)
+                log_uniform = -rng.standard_exponential(estimator.units)
+                taken[span] = log_uniform < new.log_z - factors[i].log_z
                 factors[i] = estimator.merge(factors[i], new, taken[span])
         seeds = np.where(taken, seeds, old.seeds)
-        return old._replace(seeds=seeds, factors=tuple(factors), log_z=total(old.exact, factors))
+        return old._replace(seeds=seeds, factors=tuple(factors), log_z=_total(old.exact, factors))
 
     def paths(self, estimate: Estimate) -> dict[str, np.ndarray]:
         """The selected value of each latent variable. A lineage that was not kept is replayed."""
         paths: dict[str, np.ndarray] = {}
-        for f, span, settings, factors in zip(
-            self.filters, self.spans, estimate.tuning, estimate.factors, strict=False
-        ):
-            lineage = factors.lineage
+        for i, (f, span) in enumerate(zip(self.filters, self.spans, strict=False)):
+            lineage = estimate.factors[i].lineage
             if lineage is None:
-                lineage = f.start(estimate.theta, settings).trace(estimate.seeds[span]).lineage
+                run = f.start(estimate.theta, estimate.tuning[i])
+                lineage = run.trace(estimate.seeds[span]).lineage
             assert lineage is not None
             paths.update(f.paths(lineage))
         return paths
@@ -155,13 +158,10 @@ class Likelihood:
         failed = np.isnan if np.isnan(estimate.log_z) else np.isneginf
         exact = [term.name for term in self.structure.exact_terms]
         cause = f"the log density of {exact} is {estimate.exact}"
-        for estimator, span, settings, factors in zip(
-            self.estimators, self.spans, estimate.tuning, estimate.factors, strict=True
-        ):
-            if len(units := np.flatnonzero(failed(factors.log_z))):
-                cause = estimator.explain(
-                    estimate.theta, estimate.seeds[span], settings, int(units[0])
-                )
+        for i, (estimator, span) in enumerate(zip(self.estimators, self.spans, strict=True)):
+            if len(units := np.flatnonzero(failed(estimate.factors[i].log_z))):
+                seeds = estimate.seeds[span]
+                cause = estimator.explain(estimate.theta, seeds, estimate.tuning[i], int(units[0]))
         return f"At {self.parameters.describe(estimate.theta)}, {cause}."
 
     def owners(self) -> np.ndarray:
@@ -174,8 +174,5 @@ class Likelihood:
         return owners
 
 
-SHARED, UNREAD = -1, -2
-
-
-def total(exact: float, factors: Sequence[Factors]) -> float:
+def _total(exact: float, factors: Sequence[Factors]) -> float:
     return exact + sum(float(f.log_z[0] if len(f.log_z) == 1 else f.log_z.sum()) for f in factors)

@@ -1,6 +1,7 @@
 """Driving the compiled filter at one θ: its memory, its stretches of work, and tracing paths."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +21,24 @@ NOTHING = np.empty((0, 0))
 UNTWISTED = Twist(0, 0, NOTHING)
 
 
+class Report(NamedTuple):
+    """By unit and time."""
+
+    log_z: np.ndarray
+    """For the data so far."""
+    ess: np.ndarray
+
+
 class Run:
     """A system made ready for one θ and one choice of settings."""
 
     def __init__(self, system: System, twist: Twist, particles: int) -> None:
-        self.system, self.plan, self.twist, self.particles = system, system.plan, twist, particles
-        self.frame_shape = system.size + system.noises + 1, -(-particles // VECTOR) * VECTOR
+        self.system = system
+        self.plan = system.plan
+        self.twist = twist
+        self.particles = particles
+        self.width = math.ceil(particles / VECTOR) * VECTOR
+        self.frame_shape = system.size + system.noises + 1, self.width
         self.frame_size = math.prod(self.frame_shape)
         if self.frame_size > MAX_FRAME:
             raise ValueError(
@@ -35,14 +48,17 @@ class Run:
         self.lengths = np.diff(self.plan.first_step)
         self.longest = int(self.lengths.max())
         self.stretch = max(1, STRETCH // self.frame_size)
+        self.history_is_free = self.longest * self.frame_size <= FREE_HISTORY
         self._memories: dict[int, Memory] = {}
 
     def memory(self, depth: int) -> Memory:
-        depth, width = max(depth, 2), self.frame_shape[1]
+        depth = max(depth, 2)
         if depth not in self._memories:
-            frames, spare = np.zeros((depth, *self.frame_shape)), np.zeros((3, *self.frame_shape))
-            parents = np.zeros((depth + 1, width + 1), np.int32)
-            self._memories[depth] = Memory(self.particles, frames, parents, spare, np.zeros(width))
+            frames = np.zeros((depth, *self.frame_shape))
+            parents = np.zeros((depth + 1, self.width + 1), np.int32)
+            spare = np.zeros((3, *self.frame_shape))
+            weights = np.zeros(self.width)
+            self._memories[depth] = Memory(self.particles, frames, parents, spare, weights)
         return self._memories[depth]
 
     def advance(
@@ -65,29 +81,16 @@ class Run:
         self, seeds: np.ndarray, units: range, with_path: bool, columns: int = 0
     ) -> Factors:
         """Some units' factors. A lineage has the state, or the first `columns` rows of frames."""
-        steps, log_z, picks = (
-            len(self.plan.moves),
-            np.zeros(len(seeds)),
-            np.zeros(len(seeds), np.int64),
-        )
-        keeps = with_path and self.longest * self.frame_size <= FREE_HISTORY
+        log_z = np.zeros(len(seeds))
+        picks = np.zeros(len(seeds), np.int64)
+        keeps = with_path and self.history_is_free
         memory = self.memory(self.longest if keeps else 2)
-        lineage = np.empty((steps, columns or self.system.size)) if keeps else NOTHING
+        lineage = self._new_lineage(columns) if keeps else NOTHING
         if (together := self.stretch // self.longest) > 0:
+            plan, twist = self.plan, self.twist
             for start in units[::together]:
                 stop = min(start + together, units.stop)
-                sweep(
-                    self.plan,
-                    self.twist,
-                    memory,
-                    start,
-                    stop,
-                    seeds,
-                    log_z,
-                    picks,
-                    lineage,
-                    NOTHING,
-                )
+                sweep(plan, twist, memory, start, stop, seeds, log_z, picks, lineage, NOTHING)
                 self.system.env.raise_callback_errors()
         else:
             for unit in units:
@@ -97,12 +100,15 @@ class Run:
 
     def trace(self, seeds: np.ndarray, columns: int = 0) -> Factors:
         """Factors with their lineage, however long the series."""
-        if self.longest * self.frame_size <= FREE_HISTORY:
+        if self.history_is_free:
             return self.estimate(seeds, range(len(seeds)), True, columns)
-        lineage = np.empty((self.plan.first_step[-1], columns or self.system.size))
+        lineage = self._new_lineage(columns)
         own = np.split(lineage, self.plan.first_step[1:-1])
         log_z, picks = zip(*map(self._trace_unit, range(len(seeds)), seeds, own), strict=True)
         return Factors(np.array(log_z), np.array(picks), lineage)
+
+    def _new_lineage(self, columns: int) -> np.ndarray:
+        return np.empty((len(self.plan.moves), columns or self.system.size))
 
     def _trace_unit(self, unit: int, seed: int, lineage: np.ndarray) -> tuple[float, int]:
         """Save a frame for each segment, then replay the segments from the last to the first.
@@ -110,10 +116,11 @@ class Run:
         Segments of √steps keep the memory at about 2 √steps frames.
         """
         span = min(self.longest, max(self.stretch, math.isqrt(self.longest)))
-        memory, log_z, saved = self.memory(span), 0.0, []
-        segments = [
-            (start, min(start + span, len(lineage))) for start in range(0, len(lineage), span)
-        ]
+        memory = self.memory(span)
+        steps = len(lineage)
+        segments = [(start, min(start + span, steps)) for start in range(0, steps, span)]
+        log_z = 0.0
+        saved = []
         for start, stop in segments:
             saved.append(memory.frames[(start - 1) % len(memory.frames)].copy())
             log_z, _ = self.advance(memory, unit, seed, start, stop, log_z)
@@ -122,14 +129,14 @@ class Run:
         pick = particle = int(memory.parents[-1, 0])
         for start, stop in reversed(segments):
             memory.frames[(start - 1) % len(memory.frames)] = saved.pop()
-            if stop < len(lineage):
+            if stop < steps:
                 self.advance(memory, unit, seed, start, stop)
             particle = backtrack(memory, start, stop, particle, lineage)
         return log_z, pick
 
-    def reports(self, seeds: np.ndarray) -> np.ndarray:
-        """By unit and time: the log estimate for the data so far, and the ESS."""
+    def report(self, seeds: np.ndarray) -> Report:
         report = np.tile([-np.inf, 0.0], (self.plan.first_step[-1], 1))
         for unit, own in enumerate(np.split(report, self.plan.first_step[1:-1])):
             self.advance(self.memory(2), unit, seeds[unit], 0, len(own), report=own)
-        return report[self.system.timeline.kept]
+        kept = report[self.system.timeline.kept]
+        return Report(kept[..., 0], kept[..., 1])

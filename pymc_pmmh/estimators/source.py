@@ -1,5 +1,6 @@
 """Keeping a likelihood in step with its model's data, and out of pickles."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,8 @@ class LikelihoodSource:
     def __init__(
         self, model: pm.Model, latent: Any, guide: Any, estimator: Callable[..., Any] | None = None
     ) -> None:
-        self.model, self._arguments = model, (latent, guide, estimator)
+        self.model = model
+        self._arguments = latent, guide, estimator
         roots = [*graph_inputs([*model.basic_RVs, *model.potentials]), *model.data_vars]
         self._data = [
             v for v in roots if isinstance(v, SharedVariable) and isinstance(v, TensorVariable)
@@ -28,9 +30,7 @@ class LikelihoodSource:
     def current(self) -> Likelihood:
         # Setting data stores a new array, so identity tells whether it has changed.
         data = [variable.get_value(borrow=True) for variable in self._data]
-        if self._built is None or any(
-            a is not b for a, b in zip(data, self._built[0], strict=True)
-        ):
+        if self._built is None or any(map(operator.is_not, data, self._built[0])):
             self._built = data, Likelihood(self.model, *self._arguments)
         return self._built[1]
 

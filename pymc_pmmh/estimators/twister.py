@@ -12,10 +12,13 @@ from pymc_pmmh.kernels.filter import Twist
 
 
 class Twister:
+    """Owns a twist's coefficients, and the memory in which `kernels.twist` fits them."""
+
     def __init__(self, system: System, settings: Settings) -> None:
         assert settings.reference is not None
         size, noises, gaussians = system.size, system.noises, system.gaussians
-        steps, longest = len(system.plan.moves), int(np.diff(system.plan.first_step).max())
+        steps = len(system.plan.moves)
+        longest = int(np.diff(system.plan.first_step).max())
         defence = twist.defence(longest) if gaussians else 0.0
         look = look_kernel(system.logged, noises, noises > gaussians)
         steer = steer_kernel(size, noises, gaussians, defence > 0)
@@ -26,7 +29,9 @@ class Twister:
         move_points, data_points = twist.stencils(size, noises)
         widths = move_points.shape[1], move_points.shape[1], data_points.shape[1]
         frames = [np.zeros((size + noises + 1, width)) for width in widths]
-        self._system, self._fit, self._probes_data = system, twist.fitter(size, noises), True
+        self._system = system
+        self._fit = twist.fitter(size, noises)
+        self._probes_data = True
         self._options = settings.reference.moments, settings.look_ahead, defence
         self._arrays = (
             np.array(system.logged), move_points, data_points, *frames,
@@ -38,5 +43,5 @@ class Twister:
         self._fit(
             system.plan, units.start, units.stop, *self._options, self._probes_data, *self._arrays
         )
-        if len(units) == system.units:
+        if len(units) == system.units:  # Probes that no θ changes serve every later fit.
             self._probes_data = system.data_read_theta

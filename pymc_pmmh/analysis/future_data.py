@@ -1,10 +1,9 @@
-"""A model's graphs and coordinates, carried past the end of its data."""
+"""A model's data and observed variables, carried past their last rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pytensor.tensor as pt
 from pymc import Model
 from pymc.distributions.distribution import PartialObservedRV
@@ -16,45 +15,6 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_pmmh.process.tracing import is_draw, rebuild
 from pymc_pmmh.process.values import Values
-
-
-def next_labels(labels: Sequence[Any], count: int) -> Any:
-    """The next labels of regular dates, periods or numbers, or None if they are not regular."""
-    index = pd.Index(list(labels))
-    if index.inferred_type in ("date", "datetime"):
-        index = pd.DatetimeIndex(index)
-    if isinstance(index, pd.PeriodIndex):
-        return pd.period_range(index[-1], periods=count + 1)[1:]
-    if isinstance(index, pd.DatetimeIndex):
-        step = pd.DatetimeIndex(index, freq="infer").freq
-        if step is None and _are_trading_days(index):
-            step = pd.offsets.BusinessDay()
-        return step and pd.date_range(index[-1], periods=count + 1, freq=step)[1:]
-    if index.dtype.kind not in "iuf":
-        return None
-    gaps = np.diff(index) if len(index) > 1 else np.ones(1, int)
-    step = gaps[-1] if index.dtype.kind != "f" else gaps.mean()
-    return (
-        index[-1] + step * np.arange(1, count + 1) if np.allclose(gaps, step, rtol=1e-4) else None
-    )
-
-
-def _are_trading_days(dates: pd.DatetimeIndex) -> bool:
-    """Whether these are weekdays in order, but for a few holidays."""
-    weekdays = pd.bdate_range(dates[0], dates[-1], normalize=False)
-    return bool(dates.isin(weekdays).all()) and 5 < 0.85 * len(weekdays) <= len(dates)
-
-
-def dates_at(labels: Sequence[Any], past: np.ndarray, future: np.ndarray) -> Any:
-    """The dates of future times, or None unless the labels are dates that the times count from."""
-    dates = pd.Index(list(labels))
-    if not isinstance(dates, pd.DatetimeIndex) or len(dates) < 2:
-        return None
-    seconds = np.asarray((dates - dates[0]).total_seconds())
-    unit = seconds[-1] / (past[-1] - past[0])
-    if not np.allclose(seconds, unit * (past - past[0])):
-        return None
-    return dates[-1] + pd.to_timedelta(np.round(unit * (future - past[-1]), 3), "s")
 
 
 def longer_data(
@@ -83,9 +43,8 @@ def longer_data(
             )
         longer[variable] = pt.as_tensor(np.concatenate([past, future.astype(past.dtype)], axis))
         if dims and dims[axis]:
-            longer[model.dim_lengths[dims[axis]]] = pt.as_tensor(
-                np.int64(longer[variable].type.shape[axis])
-            )
+            total = past.shape[axis] + future.shape[axis]
+            longer[model.dim_lengths[dims[axis]]] = pt.as_tensor(np.int64(total))
     return longer
 
 
@@ -93,7 +52,8 @@ def unmasked(rv: Variable, shape: tuple[int, ...]) -> Variable:
     """The distribution of a whole variable, from the part that PyMC kept for its data."""
     if isinstance(rv.owner.op, PartialObservedRV):
         return rv.owner.inputs[0]
-    op, parameters = rv.owner.op, []
+    op = rv.owner.op
+    parameters = []
     for parameter in op.dist_params(rv.owner):
         node = parameter.owner
         # PyMC indexes by the mask, or by its nonzero places if the parameter is broadcast.
@@ -128,7 +88,8 @@ def future_rows(
                 shapes = trial.shape(rebuild([v], old)[0]), np.shape(trial[inputs[-1]])
                 growth.update((a, b) for a, b in zip(*shapes, strict=True) if a != b)
         # Its size is stale, so this node is only a record for `change_dist_size` to rebuild from.
-        node = Apply(op := draw.owner.op, inputs, [v.type() for v in draw.owner.outputs])
+        op = draw.owner.op
+        node = Apply(op, inputs, [v.type() for v in draw.owner.outputs])
         if draw is rv and isinstance(op, RandomVariable):
             for parameter, core in zip(op.dist_params(node), op.ndims_params, strict=True):
                 batches.append(np.shape(trial[parameter])[: parameter.ndim - core])
