@@ -46,6 +46,17 @@ def test_an_outlier_is_flagged():
     assert set(verdict.hard_times) <= {41, 42}
 
 
+@pytest.mark.parametrize("name", ["diagnose", "plot_estimator"])
+def test_noise_is_not_measured_under_another_guide_than_the_fit_had(name):
+    model = Autoregression().model()
+    guide = {"x": lambda x: pm.Normal.dist(0.8 * x, 1.5)}
+    idata = sample(model, 20, chains=1, tune=10, guide=guide, num_particles=50)
+    measure = getattr(pymc_pmmh, name)
+    measure(idata, model=model, guide=guide, **QUIET)
+    with pytest.raises(ValueError, match="`guide` differs from the fit's"):
+        measure(idata, model=model, **QUIET)
+
+
 @pytest.mark.parametrize("backend", ["matplotlib", "plotly", "bokeh"])
 def test_plots(healthy, backend):
     model, idata = healthy

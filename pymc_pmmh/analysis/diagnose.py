@@ -57,6 +57,7 @@ def noise_at_draws(
     """Some draws, and at each the variance of log Ẑ that the chain feels under its own settings."""
     likelihood = fit.likelihood
     draws = fit.spread(POINTS)
+    fit.estimate(draws[0])  # Refuses a `guide` other than the fit's, whose noise would differ.
     one_by_one = likelihood.units > 1 and not (likelihood.owners() == SHARED).any()
     felt = []
     for draw in with_progress(draws, "Measuring noise", progressbar):
