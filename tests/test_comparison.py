@@ -4,7 +4,7 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
-from fits import Autoregression, Schools, sample
+from fits import Autoregression, Schools, assert_mean, sample
 from scipy import stats
 from scipy.special import logsumexp
 
@@ -35,10 +35,8 @@ def test_evidence(fit):
 def test_lfo(fit, horizon):
     truth, idata, options = fit
     prefixes = np.array([logsumexp(truth.log_joint(length)) for length in range(8, 25)])
-    exact, result = (
-        prefixes[horizon:] - prefixes[:-horizon],
-        lfo(idata, 8, horizon, **options, **QUIET),
-    )
+    exact = prefixes[horizon:] - prefixes[:-horizon]
+    result = lfo(idata, 8, horizon, **options, **QUIET)
     # Each prefix has an ESS of at least 450, and so an error of at most 0.047.
     np.testing.assert_allclose(result.elpd_i, exact, atol=4 * 0.047)
     assert result.elpd == pytest.approx(exact.sum(), abs=4 * 0.047 * horizon * 2**0.5)
@@ -59,6 +57,9 @@ def test_lfo_refits_where_the_posterior_has_moved():
     assert 0 < result.n_refits < 12
     assert f"Refits of their density: {result.n_refits}." in str(result)
     assert result.elpd == pytest.approx(joint[1] - joint[0], abs=0.27)
+    variance = 1 / (1 / 25 + len(y) / 2)  # Of the level, given all the data.
+    in_sample = stats.norm.logpdf(y[5:], variance * y.sum() / 2, np.sqrt(2 + variance)).sum()
+    assert result.p == pytest.approx(in_sample - (joint[1] - joint[0]), abs=0.6)
     table = az.compare(
         {"a": result, "b": lfo(idata, 5, model=model, random_seed=1, progressbar=False)}
     )
@@ -135,6 +136,27 @@ def test_leave_one_group_out(noise, guide):
     np.testing.assert_allclose(
         az.loo(idata, pointwise=True).elpd_i, truth.left_out_scores(), atol=0.15
     )
+
+
+def schools_with_terms(draws, particles):
+    truth = Schools(12, 1.0)
+    options = {"model": truth.model(), "latent": "z", "guide": None}
+    idata = sample(options["model"], draws, latent="z", guide=None, num_particles=particles)
+    return truth, compute_group_log_likelihood(idata, **options, **QUIET)
+
+
+def test_quiet_group_terms_are_those_that_the_chain_held():
+    _, idata = schools_with_terms(20, particles=2000)
+    total = idata.log_likelihood.y.sum("group")
+    np.testing.assert_allclose(total, idata.sample_stats.log_z_hat, rtol=1e-12)
+
+
+def test_noisy_group_terms_give_unbiased_weights(monkeypatch):
+    # With many fresh estimates in each average, a bias would be too small to see.
+    monkeypatch.setattr("pymc_pmmh.analysis.groups.MOST_REPEATS", 1)
+    truth, idata = schools_with_terms(2000, particles=4)
+    ratios = np.exp(truth.left_out_scores() - idata.log_likelihood.y)
+    assert_mean(ratios.mean("group"), 1, 0.03)
 
 
 @pytest.mark.parametrize("shared", [True, False])
