@@ -182,3 +182,12 @@ def test_leave_one_series_out(shared):
     idata = compute_group_log_likelihood(sample(model), model=model, **QUIET)
     exact = [log_evidence(y) - log_evidence(np.delete(y, i, axis=0)) for i in range(8)]
     np.testing.assert_allclose(az.loo(idata, pointwise=True).elpd_i, exact, atol=0.1)
+
+
+def test_a_name_that_ends_in_observed_is_kept():
+    with pm.Model() as model:
+        z = pm.Normal("z", pm.Normal("mu"), shape=3)
+        pm.Normal("cases_observed", z, observed=np.zeros(3))
+    idata = sample(model, 5, tune=5, latent="z")
+    compute_group_log_likelihood(idata, model=model, latent="z", **QUIET)
+    assert list(idata.log_likelihood.data_vars) == ["cases_observed"]

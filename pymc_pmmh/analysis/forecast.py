@@ -17,6 +17,7 @@ from pymc_pmmh.analysis.future_data import future_rows, longer_data, unmasked
 from pymc_pmmh.analysis.future_times import future_labels, future_times
 from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.run import UNTWISTED, Run
+from pymc_pmmh.graph.observations import declared_name
 from pymc_pmmh.graph.structure import dims_in_fit
 from pymc_pmmh.graph.system import System
 from pymc_pmmh.process.schedule import check_times
@@ -183,9 +184,7 @@ def _observations(
     new = {**structure.stand_ins, **longer, **inputs}
     graphs = {}
     for rv in in_order(model.observed_RVs):
-        name = rv.name
-        if f"{name.removesuffix('_observed')}_unobserved" in model.named_vars:
-            name = name.removesuffix("_observed")
+        name = declared_name(model, rv)
         shape = structure.trial.shape(rebuild([model[name]], structure.stand_ins)[0])
         try:
             whole = rv if name == rv.name else unmasked(rv, shape)

@@ -81,11 +81,16 @@ def _check_rows(name: str, dist: Variable, rows: tuple[int, ...], trial: Values)
             raise ValueError(f"'{name}' has {rows} rows of data, but a parameter for {own} rows.")
 
 
+def declared_name(model: pm.Model, rv: Variable) -> str:
+    """PyMC splits a `y` with missing data into `y_observed` and `y_unobserved`. This gives `y`."""
+    stem = rv.name.removesuffix("_observed")
+    return stem if f"{stem}_unobserved" in model.named_vars else rv.name
+
+
 def observed_terms(
-    rv: Variable, stand_ins: Mapping[Variable, Variable], trial: Values
+    name: str, rv: Variable, stand_ins: Mapping[Variable, Variable], trial: Values
 ) -> list[Term]:
     dist, data, missing = _with_gaps(rv, stand_ins, trial)
-    name = rv.name.removesuffix("_observed")
     core = tuple(range(-getattr(dist.owner.op, "ndim_supp", 0), 0))
     _check_rows(name, dist, data.shape[: data.ndim - len(core)], trial)
     if (missing.any(axis=core) != missing.all(axis=core)).any():

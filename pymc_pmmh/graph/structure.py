@@ -14,7 +14,13 @@ from pytensor.graph.traversal import graph_inputs, walk
 from pytensor.tensor.shape import Shape
 
 from pymc_pmmh.graph.latents import Latent, is_process, readings
-from pymc_pmmh.graph.observations import Term, imputed_draw, observed_terms, split_sums
+from pymc_pmmh.graph.observations import (
+    Term,
+    declared_name,
+    imputed_draw,
+    observed_terms,
+    split_sums,
+)
 from pymc_pmmh.graph.parameters import Parameters, has_custom_transform
 from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.schedule import check_times
@@ -76,7 +82,7 @@ class Structure:
 
         terms = []
         for rv in model.observed_RVs:
-            terms += observed_terms(rv, self.stand_ins, self.trial)
+            terms += observed_terms(declared_name(model, rv), rv, self.stand_ins, self.trial)
         penalties = []
         for potential in model.potentials:
             [logp] = rebuild([potential], self.stand_ins)
