@@ -134,10 +134,8 @@ class WarmUp:
                 self._retune(self._spread(history.latest(0.8)), COUNTS[-1])
             widening = 1.2 if len(history) > shortest else 1.1
             yield from self._window(max(shortest, len(history) // 6), history, widening)
-            needed, hard = min(history.moves_per_sample(), MAX_MOVES), history.is_hard()
-            # A hard posterior has corners that the fit has missed, and a long run repays the hunt.
-            wanted = np.inf if history.has_spread() else needed * (1.5 if hard else 1.0 if history.may_bend() else 0.25)
-            if len(history) >= min(wanted, MAX_MOVES / 3) * self.tune:
+            needed, hard, samples = history.verdict()
+            if len(history) >= min(needed * samples, MAX_MOVES / 3) * self.tune:
                 break
             if may_leave and hard and len(history) >= 4 * shortest:
                 may_leave = False
@@ -236,7 +234,7 @@ class WarmUp:
                     self.state = again if again is not None and again.lp > -np.inf else self.state
             positions[sweep], levels[sweep] = self.state.position, self.state.lp
             yield
-        history.add(positions, levels, min(learner.accepted for learner in learners))
+        history.add(positions, levels.mean(), min(learner.accepted for learner in learners))
         draws = history.latest(0.85)
         proposals = tuple(each.refit(draws, self.options.random_walk_only) for each in learners)
         self.kernel = self.kernel._replace(proposals=proposals)
