@@ -6,8 +6,10 @@ from typing import Self
 import numpy as np
 
 KNOTS = 12
-STIFFNESS = np.array([0.01, 0.3, 10.0])
+STIFFNESS = np.array([0.002, 0.06, 2.0])
 """The penalties on roughness to choose from. A stiff curve shows in few draws."""
+MARGIN = 1.5
+"""Standard deviations beyond the draws for which a curve goes on turning."""
 
 
 def _hats(knots: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -47,16 +49,17 @@ class Bend:
 
         The driver is a coordinate, or the direction in which the coordinates trade off most.
         """
-        draws = draws[1:][np.diff(draws, axis=0).any(axis=1)]
         count, size = draws.shape
-        if size < 2 or count < KNOTS * size or (np.ptp(draws, axis=0) == 0).any():
+        stays = np.diff(np.flatnonzero(np.r_[True, np.diff(draws, axis=0).any(axis=1), True]))
+        if size < 2 or len(stays) < KNOTS * size or (np.ptp(draws, axis=0) == 0).any():
             return None
+        effective = count**2 / stays.dot(stays)
         mean, scales = draws.mean(axis=0), draws.std(axis=0)
         white, root = np.linalg.qr(draws - mean)
         long_axis = np.linalg.svd(root / scales)[2][0]
         drivers = np.vstack([np.eye(size), long_axis]) / scales
         drivers /= ((draws - mean) @ drivers.T).std(axis=0)[:, None]
-        curves = [_curve(white, (draws - mean) @ driver) for driver in drivers]
+        curves = [_curve(white, (draws - mean) @ driver, effective) for driver in drivers]
         best = int(np.argmax([gain for gain, _, _ in curves]))
         (gain, knots, shifts), driver = curves[best], drivers[best]
         return cls(driver, knots + mean @ driver, shifts @ root, gain) if gain > 0.08 else None
@@ -75,20 +78,26 @@ class Bend:
         return cls(driver, knots, shifts.reshape(KNOTS, size)) if driver.any() else None
 
 
-def _curve(white: np.ndarray, at: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """The gain, knots and shifts of a penalised spline in `at`, for orthonormal columns."""
+def _curve(
+    white: np.ndarray, at: np.ndarray, effective: float
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The gain, knots and shifts of a penalised spline in `at`, for orthonormal columns.
+
+    Repeated draws all count: where a chain lingers, the ridge has left the proposal.
+    """
     count, size = white.shape
-    knots = np.sinh(np.linspace(*np.arcsinh([at.min(), at.max()]), KNOTS))
-    hats, gaps = _hats(knots, at), np.diff(knots)
-    # The penalty on turning carries the curve through stretches with few draws.
-    turns = np.diff(np.diff(np.eye(KNOTS), axis=0) / gaps[:, None], axis=0)
-    gram = hats.T @ hats
-    inverses = np.linalg.inv(gram + STIFFNESS[:, None, None] * (turns.T @ turns))
+    knots = np.sinh(np.linspace(*np.arcsinh([at.min() - MARGIN, at.max() + MARGIN]), KNOTS))
+    hats, gaps = _hats(knots, at), np.diff(knots)[:, None]
+    # Penalties on turning, and on changes in it, carry the curve through stretches with few draws.
+    turns = np.diff(np.diff(np.eye(KNOTS), axis=0) / gaps, axis=0)
+    rough = np.vstack([turns / 2, np.diff(turns * 2 / (gaps[1:] + gaps[:-1]), axis=0)])
+    gram, penalty = hats.T @ hats, count / effective * rough.T @ rough
+    inverses = np.linalg.inv(gram + STIFFNESS[:, None, None] * penalty)
     # The straight part is left to the covariance.
     moments = hats.T @ (white - np.outer(at, at @ white / count))
     shifts = inverses @ moments
     left = np.eye(size) - shifts.mT @ moments - moments.T @ shifts + shifts.mT @ gram @ shifts
     freedom = np.trace(inverses @ gram, axis1=1, axis2=2) - 2
-    gains = -np.linalg.slogdet(left)[1] / 2 - 3 * (1 + freedom) * (size - 1) / count
+    gains = -np.linalg.slogdet(left)[1] / 2 - 2 * (1 + freedom) * (size - 1) / effective
     best = gains.argmax()
     return float(gains[best]), knots, shifts[best]

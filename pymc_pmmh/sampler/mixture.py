@@ -32,6 +32,12 @@ def choose(weights: np.ndarray, rng: np.random.Generator) -> int:
     return bisect(list(accumulate(weights.tolist()[:-1])), rng.random())
 
 
+def triangular(axes: np.ndarray) -> np.ndarray:
+    """The Cholesky factor of `axes @ axes.T`. QR keeps the digits that squaring would lose."""
+    root = np.linalg.qr(axes.T, mode="r").T
+    return root * np.where(np.diag(root) < 0, -1, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Mixture:
     """The first component spans all the draws. Roots are lower triangular."""
@@ -42,9 +48,7 @@ class Mixture:
 
     @classmethod
     def from_axes(cls, mean: np.ndarray, axes: np.ndarray) -> Self:
-        """From any square root of a covariance. QR keeps the digits that squaring would lose."""
-        root = np.linalg.qr(axes.T, mode="r").T
-        return cls(np.ones(1), mean[None], (root * np.where(np.diag(root) < 0, -1, 1))[None].copy())
+        return cls(np.ones(1), mean[None], triangular(axes)[None].copy())
 
     @property
     def size(self) -> int:

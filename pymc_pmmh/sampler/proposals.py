@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from pymc_pmmh.sampler.bend import Bend
-from pymc_pmmh.sampler.mixture import Mixture, choose, effective_sizes
+from pymc_pmmh.sampler.mixture import Mixture, choose, effective_sizes, triangular
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +56,15 @@ class Proposal:
         """A symmetric step of the `free` coordinates, in the fit's shape given the others."""
         root = np.linalg.qr(self.fit.whiteners[0][:, free], mode="r")
         return np.linalg.solve(root, rng.normal(0, 2.38 / math.sqrt(len(root)), len(root)))
+
+    def widened(self, factor: float) -> Self:
+        """For exploring: wider all round, though less so in many dimensions, and along a ridge."""
+        roots = self.fit.roots * factor ** min(3 / (self.fit.size or 1), 1)
+        if self.bend:
+            white = roots[0].T @ self.bend.driver
+            along = roots[0] @ white / np.linalg.norm(white)
+            roots[0] = triangular(np.column_stack([roots[0], 1.2 * along]))
+        return replace(self, fit=replace(self.fit, roots=roots))
 
     def refit(self, draws: np.ndarray, effective: np.ndarray | None = None) -> Self:
         """Fit to a chain's draws, or to others whose columns have the `effective` sizes."""

@@ -22,10 +22,7 @@ class Learner:
     def __init__(self, block: Block, proposal: Proposal, widening: float) -> None:
         """A fit that is too wide mends much sooner than one too narrow, hence the `widening`."""
         self.block, self.step, self.fit = block, proposal.step, proposal.fit
-        wide = replace(
-            proposal.fit, roots=proposal.fit.roots * widening ** min(3 / (self.fit.size or 1), 1)
-        )
-        self.proposal = replace(proposal, fit=wide, share=min(proposal.share, MOST_SHARE))
+        self.proposal = replace(proposal.widened(widening), share=min(proposal.share, MOST_SHARE))
         self.accepted = self.rejections = 0
         # For the walk and for independent draws: moves made, and expected squared distance gone.
         self.tried, self.gone = [0, 0], [0.0, 0.0]
