@@ -1,6 +1,7 @@
 """The numerical atoms: elementary functions, random numbers and resampling."""
 
 import numpy as np
+import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,8 +9,12 @@ from numba import njit
 from scipy import special, stats
 from truth import assert_follows
 
+from pymc_pmmh.graph.codegen import write_kernel
+from pymc_pmmh.graph.expressions import load
+from pymc_pmmh.graph.scalar_ops import scalar_op
 from pymc_pmmh.kernels import elementary
 from pymc_pmmh.kernels.elementary import power
+from pymc_pmmh.kernels.native import VECTOR, call
 from pymc_pmmh.kernels.random import fill_normal, normal, split, uniform
 from pymc_pmmh.kernels.resampling import exponentiate, systematic
 
@@ -39,6 +44,19 @@ def evaluate(function, values):
     return njit(lambda values: np.array([function(x) for x in values]))(values)
 
 
+def in_a_kernel(function, values):
+    """A PyTensor function of a particle's state, as a model's kernel computes it."""
+    kernel = write_kernel({0: scalar_op(function(pt.dscalar()).owner, [load("source", 0)], None)}, "")
+    frame = np.pad(values, (0, -len(values) % VECTOR))[None]
+    run_kernel(kernel.address, frame)
+    return frame[0, : len(values)]
+
+
+@njit
+def run_kernel(address, frame):
+    call(address, frame, 0, frame, frame, 0)
+
+
 # The reference, and the relative error in ulp and the absolute error that are allowed.
 SQUARE = np.minimum(abs(X), 30) ** 2
 FUNCTIONS = {
@@ -60,14 +78,14 @@ FUNCTIONS = {
 @np.errstate(all="ignore")
 def test_elementary_function(name):
     reference, ulps, absolute = FUNCTIONS[name]
-    assert_close(evaluate(getattr(elementary, name), X), reference(X), ulps, absolute)
+    assert_close(in_a_kernel(getattr(pt, name), X), reference(X), ulps, absolute)
 
 
 @np.errstate(all="ignore")
 def test_gammaln():
     x = np.r_[X[(abs(X) > 1e-300) & (abs(X) < 1e305)], 0, np.inf, np.nan]
     assert_close(
-        evaluate(elementary.gammaln, np.r_[x, 1e-320]),
+        in_a_kernel(pt.gammaln, np.r_[x, 1e-320]),
         np.r_[special.gammaln(x), -np.log(1e-320)],
         8,
         3e-14,
@@ -162,6 +180,6 @@ def test_a_bad_log_weight_spoils_the_total(bad, other):
 
 
 def test_normal_quantile_of_a_log_probability():
-    quantile, levels = njit(lambda y: elementary.ndtriexp(y)), -np.logspace(-17, 5, 500)
-    levels = np.r_[levels, 0, -np.inf, np.nan]
-    np.testing.assert_allclose([quantile(y) for y in levels], special.ndtri_exp(levels), atol=1e-9)
+    levels = np.r_[-np.logspace(-17, 5, 500), 0, -np.inf, np.nan]
+    quantiles = in_a_kernel(pt.ndtri_exp, levels)
+    np.testing.assert_allclose(quantiles, special.ndtri_exp(levels), atol=1e-9)

@@ -1,7 +1,7 @@
 """Writing scalar expressions out as a kernel: loops over particles that LLVM can vectorise.
 
-A kernel takes the particles in blocks. Straight-line arithmetic forms one loop. A draw that works
-on the whole block ends the loop, and what later loops need waits in rows of stack memory.
+A kernel takes the particles in blocks. Straight-line arithmetic forms one loop. A draw or function that
+works on the whole block ends the loop, and what later loops need waits in rows of stack memory.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ import numpy as np
 from pytensor.link.numba.cache import compile_numba_function_src
 
 from pymc_pmmh.graph.expressions import ARITHMETIC, Expr, Level, ordered
-from pymc_pmmh.kernels import draws, elementary, native, random
+from pymc_pmmh.kernels import draws, elementary, native, random, special
 from pymc_pmmh.kernels.native import LANES
 
 MAX_OPERATIONS = 20_000
@@ -30,23 +30,24 @@ TOO_LARGE = (
 # Rough nanoseconds for one particle. Warm-up weighs its options by these, never by a clock.
 VECTORISED = {
     "exp": 1.0, "expm1": 1.0, "log": 1.2, "log1p": 1.6, "log1mexp": 4.0, "softplus": 2.6,
-    "sigmoid": 1.3, "tanh": 1.4, "power": 2.6, "gammaln": 4.0, "erf": 3.0, "erfc": 2.6,
-    "erfcx": 2.6, "ndtriexp": 15.0,
+    "sigmoid": 1.3, "tanh": 1.4, "power": 2.6, "scaled_tail": 1.6, "small_erf": 0.5,
 }  # fmt: skip
 LIBM = ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "arcsinh",
         "arccosh", "arctanh")  # fmt: skip
-BLOCKS = {"binomial": 14.0, "poisson": 12.0, "gamma": 8.0, "callback": 200.0}
+BLOCK_FUNCTIONS = {"gammaln": 3.0, "ndtriexp": 9.0}
+BLOCKS = BLOCK_FUNCTIONS | {"binomial": 14.0, "poisson": 12.0, "gamma": 8.0, "callback": 200.0}
 COSTS = VECTORISED | BLOCKS | dict.fromkeys(LIBM, 15.0) | {"special": 300.0, "uniform": 0.7}
 
+LIBRARY = native, elementary, random, draws, special
 NAMESPACE = {"__name__": __name__, "np": np, "inf": np.inf, "nan": np.nan} | {
     name: value
-    for module in (native, elementary, random, draws)
+    for module in LIBRARY
     for name, value in vars(module).items()
     if callable(value)
 }
 # Entries in the disk cache never expire, so their keys cover all the code that they may inline.
 LIBRARY_VERSION = sha256(
-    b"".join(Path(str(m.__file__)).read_bytes() for m in (native, elementary, random, draws))
+    b"".join(Path(str(m.__file__)).read_bytes() for m in LIBRARY)
 ).hexdigest()
 
 

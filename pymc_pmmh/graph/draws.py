@@ -15,6 +15,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_pmmh.graph import truncated
 from pymc_pmmh.graph.rewrites import draws_in_a_loop, open_nested
 from pymc_pmmh.process.tracing import rebuild
 from pymc_pmmh.process.values import Values
@@ -53,14 +54,13 @@ def _normal(batch: Shape, mu: Any = 0.0, sigma: Any = 1.0) -> Variable:
 
 def _gamma_parts(batch: Shape, shape: Any) -> tuple[Variable, Variable]:
     """A gamma draw as g exp(e). The second factor serves shapes below 1, and may underflow."""
-    small = pt.lt(shape, 1)
-    exponent = pt.switch(small, pt.log(_uniform(batch)) / shape, 0.0)
-    return Draw("gamma", batch)(_valid(pt.ge(shape, 0), shape + small)), exponent
+    small, draw = pt.lt(shape, 1), Draw("gamma", batch)(shape)
+    return pt.switch(small, 1.0, draw), pt.switch(small, draw, 0.0)
 
 
 def _gamma(batch: Shape, shape: Any, scale: Any = 1.0) -> Variable:
-    draw, exponent = _gamma_parts(batch, shape)
-    return draw * pt.exp(exponent) * _valid(pt.ge(scale, 0), scale)
+    draw = Draw("gamma", batch)(shape)
+    return pt.switch(pt.lt(shape, 1), pt.exp(draw), draw) * _valid(pt.ge(scale, 0), scale)
 
 
 def _beta(batch: Shape, a: Any, b: Any) -> Variable:
@@ -93,12 +93,12 @@ def _categorical(batch: Shape, p: Variable) -> Variable:
 
 
 def _multinomial(batch: Shape, n: Any, p: Variable, size: int) -> Variable:
-    remaining, counts = p[..., ::-1].cumsum(axis=-1)[..., ::-1], []
+    remaining = p[..., ::-1].cumsum(axis=-1)[..., ::-1]
+    counts = []
     n = _valid(_is_simplex(p), n)
     for k in range(size - 1):
-        counts.append(
-            _binomial(batch, n, pt.switch(remaining[..., k] > 0, p[..., k] / remaining[..., k], 0))
-        )
+        share = pt.switch(remaining[..., k] > 0, p[..., k] / remaining[..., k], 0)
+        counts.append(_binomial(batch, n, share))
         n = n - counts[-1]
     return pt.stack([*counts, pt.broadcast_to(n, batch)], axis=-1)
 
@@ -112,19 +112,6 @@ def _multivariate_normal(
         variances, axes = pt.linalg.eigh(cov)
         root = axes * pt.sqrt(pt.maximum(variances, 0))[..., None, :]
     return mean + pt.matvec(root, Draw("normal", (*batch, size))())
-
-
-def _truncated_normal(batch: Shape, mu: Any, sigma: Any, lower: Any, upper: Any) -> Variable:
-    # Mirrored into the lower tail, where log probabilities keep their precision.
-    sign = pt.switch(lower - mu > mu - upper, -1.0, 1.0)
-    a, b = sign * (lower - mu) / sigma, sign * (upper - mu) / sigma
-    ends = pt.minimum(a, b), pt.minimum(pt.maximum(a, b), 9.0)  # Nothing lies beyond 9.
-    low, high = (pt.log(pt.erfcx(-x / np.sqrt(2)) / 2) - x**2 / 2 for x in ends)
-    u = _uniform(batch)
-    draw = mu + sign * sigma * pt.ndtri_exp(
-        pt.minimum(high + pt.log(u + (1 - u) * pt.exp(low - high)), -1e-17)
-    )
-    return _valid((sigma > 0) & (lower < upper), pt.clip(draw, lower, upper))
 
 
 def _wald(batch: Shape, mu: Any, lam: Any, shift: Any = 0.0) -> Variable:
@@ -147,7 +134,7 @@ FORMS: dict[str, Callable[..., Variable]] = {
         + (alpha * abs(_normal(batch, 0.0, sigma)) + _normal(batch, 0.0, sigma))
         / pt.sqrt(1 + alpha**2)
     ),
-    "truncated_normal": _truncated_normal,
+    "truncated_normal": lambda batch, *parameters: truncated.quantile(_uniform(batch), *parameters),
     "t": _student,
     "wald": _wald,
     "uniform": lambda batch, a, b: _valid(a <= b, a + (b - a) * _uniform(batch)),

@@ -107,23 +107,34 @@ def apply(op: str, *operands: Any) -> Expr:
         return first
     if (op == "add" and first.equals(0)) or (op == "mul" and first.equals(1)):
         return last
-    if op == "log" and first.op == "exp":
-        return first.args[0]
-    if op == "log" and first.op == "mul" and first.args[1].op == "exp":
-        return apply("log", first.args[0]) + first.args[1].args[0]  # A rate with a log link.
-    if op == "div" and last.op == "exp":
-        return first * apply("exp", -last.args[0])
-    if op == "gt" and first.op == "exp" and last.equals(0):
-        return apply("gt", first.args[0], LOG_OF_SMALLEST)
-    if op == "switch" and args[1].op == last.op in ("neg", "softplus", "log"):
-        return apply(last.op, switch(first, args[1].args[0], last.args[0]))  # One call, not two.
-    if first.op == "sigmoid" and (
-        (op == "le" and last.equals(1)) or (op == "ge" and last.equals(0))
-    ):
-        return apply("eq", first.args[0], first.args[0])  # A check that only NaN can fail.
-    if op == "power" and last.op == "constant":
-        return _fixed_power(first, last.value)
-    return Expr(op, args)
+    return _cheaper(op, args) or Expr(op, args)
+
+
+def _cheaper(op: str, args: Sequence[Expr]) -> Expr | None:
+    """An equal expression that calls fewer functions, or shares them with its neighbours."""
+    first, last = args[0], args[-1]
+    match op, first.op:
+        case "log", "exp":
+            return first.args[0]
+        case "log", "mul" if first.args[1].op == "exp":  # A rate with a log link.
+            return apply("log", first.args[0]) + first.args[1].args[0]
+        case "div", _ if last.op == "exp":
+            return first * apply("exp", -last.args[0])
+        case "gt", "exp" if last.equals(0):
+            return apply("gt", first.args[0], LOG_OF_SMALLEST)
+        case "le" | "ge", "sigmoid" if last.equals(op == "le"):  # A check that only NaN can fail.
+            return apply("eq", first.args[0], first.args[0])
+        case "lt", "abs" if last.equals(0):
+            return constant(0)
+        case "abs", "neg" | "abs":
+            return apply("abs", first.args[0])
+        case "abs", "mul" if first.args[0].op == "constant":
+            return apply("abs", first.args[0]) * apply("abs", first.args[1])
+        case "switch", _ if args[1].op == last.op in ("neg", "softplus", "log"):
+            return apply(last.op, switch(first, args[1].args[0], last.args[0]))
+        case "power", _ if last.op == "constant":
+            return _fixed_power(first, last.value)
+    return None
 
 
 def _fixed_power(base: Expr, exponent: float) -> Expr:

@@ -15,7 +15,7 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_pmmh.graph import partial_rows
+from pymc_pmmh.graph import partial_rows, truncated
 from pymc_pmmh.process.tracing import detached
 from pymc_pmmh.process.values import Values
 
@@ -95,6 +95,8 @@ def observed_terms(
     _check_rows(name, dist, data.shape[: data.ndim - len(core)], trial)
     if (missing.any(axis=core) != missing.all(axis=core)).any():
         logp = partial_rows.logp(name, dist, data, ~missing)
+    elif isinstance(dist.owner.op, pm.TruncatedNormal):
+        logp = truncated.logp(pt.as_tensor(data), *dist.owner.op.dist_params(dist.owner))
     else:
         logp = pm.logp(dist, pt.as_tensor(data))
     if logp.ndim < data.ndim - len(core) and not missing.any():

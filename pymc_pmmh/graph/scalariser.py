@@ -226,8 +226,10 @@ class Scalariser:
         scalars = [arg.item() for arg in args]
         if kind in tilts.COUNTS and self.tilt_row is not None:
             return [self._tilted(kind, scalars, load("target", self.tilt_row + self.tilts))]
+        if self.quiet and kind == "gamma":  # Below a shape of 1, the kernel gives the log.
+            return [switch(apply("lt", *scalars, 1), apply("log", *scalars), *scalars)]
         if self.quiet:
-            return [scalars[0] if kind == "gamma" else constant(0.5)]
+            return [constant(0.5)]
         return [self._site(kind, scalars)]
 
     def _site(self, kind: str, parameters: list[Expr]) -> Expr:

@@ -1,8 +1,10 @@
 """Exact binomial, Poisson and gamma draws for a block of particles.
 
-Each takes pointers to `count <= LANES` outputs and parameters, and a key. Invalid parameters give
-NaN. Counts with a small mean invert the CDF for all particles in lockstep. The rest use rejection,
-in vectorised rounds over the particles that are still pending.
+Each takes pointers to outputs and parameters, their `count`, which is a multiple of `VECTOR` up to
+`LANES`, and a key. Invalid parameters give NaN.
+
+Counts with a small mean invert the CDF for all particles in lockstep. The rest use rejection, in
+vectorised rounds over the particles that are still pending.
 """
 
 import math
@@ -18,10 +20,11 @@ from pymc_pmmh.kernels.native import (
     inline,
     routine,
     stack,
+    stack_array,
     to_bits,
     where,
 )
-from pymc_pmmh.kernels.random import normal, split, uniform
+from pymc_pmmh.kernels.random import fill_normal, split, uniform
 
 INVERSION_LIMIT = 40.0
 """The mean from which rejection takes over."""
@@ -120,41 +123,56 @@ def _attempt(kind: int, a: float, b: float, u: float, v: float, thorough: bool) 
     return _try_poisson(a, u, v, thorough) if kind == POISSON else _try_gamma(a, u, v, thorough)
 
 
+@inline
+def _padded(count: int) -> int:
+    return (count + VECTOR - 1) & -VECTOR
+
+
+@inline
+def _randomise(kind: int, u: np.ndarray, v: np.ndarray, key: int) -> None:
+    """The two random numbers of an attempt, for each entry of u."""
+    if kind == GAMMA:
+        fill_normal(u, key)
+    else:
+        for i in range(u.size):
+            u[i] = uniform(key, i) - 0.5
+    for i in range(u.size):
+        v[i] = uniform(key, PADDED + i)
+
+
 def _rejection(kind: int) -> Any:
     """Make the function that draws for each particle whose output is `PENDING`.
 
-    A cheap test accepts most attempts, and only the others get the thorough one.
+    A cheap test of the whole block accepts most attempts. The rest are gathered for thorough ones.
     """
 
     @routine
     def fill_pending(out: Any, first: Any, second: Any, count: int, key: int) -> None:
         lane, a, b = stack(PADDED), stack(PADDED), stack(PADDED)
-        u, v, tried = stack(PADDED), stack(PADDED), stack(PADDED)
+        u, v, tried = stack_array(PADDED), stack_array(PADDED), stack(PADDED)
+        key = split(key, -2)
+        _randomise(kind, u[:count], v, key)
+        for i in range(count):
+            cheap = _attempt(kind, first[i], second[i], u[i], v[i], False)
+            out[i] = where(out[i] == PENDING, cheap, out[i])
         pending = 0
         for i in range(count):
-            lane[pending], a[pending], b[pending] = from_bits(i), first[i], second[i]
+            lane[pending] = from_bits(i)
             pending += out[i] == PENDING
-        thorough = False
+        for i in range(pending):
+            j = np.uint64(to_bits(lane[i]))
+            a[i], b[i], u[i], v[i] = first[j], second[j], u[j], v[j]
         while pending:
-            whole = (pending + VECTOR - 1) & -VECTOR
-            for i in range(pending, whole):
-                a[i], b[i], u[i], v[i] = a[0], b[0], 0.0, 0.5
-            if thorough:
-                for i in range(whole):
-                    tried[i] = _attempt(kind, a[i], b[i], u[i], v[i], True)
-            else:
-                key = split(key, -2)
-                for i in range(whole):
-                    u[i] = normal(key, i) if kind == GAMMA else uniform(key, i) - 0.5
-                    v[i] = uniform(key, 2 * PADDED + i)
-                for i in range(whole):
-                    tried[i] = _attempt(kind, a[i], b[i], u[i], v[i], False)
-            count, pending, thorough = pending, 0, not thorough
+            for i in range(pending, _padded(pending)):
+                a[i], b[i] = a[0], b[0]
+            for i in range(_padded(pending)):
+                tried[i] = _attempt(kind, a[i], b[i], u[i], v[i], True)
+            count, pending, key = pending, 0, split(key, -2)
             for i in range(count):
                 out[to_bits(lane[i])] = tried[i]
                 lane[pending], a[pending], b[pending] = lane[i], a[i], b[i]
-                u[pending], v[pending] = u[i], v[i]
                 pending += tried[i] == PENDING
+            _randomise(kind, u[: _padded(pending)], v, key)
 
     return fill_pending
 
@@ -205,7 +223,12 @@ def poisson(out: Any, mean: Any, count: int, key: int) -> None:
 
 @routine
 def gamma(out: Any, shape: Any, count: int, key: int) -> None:
-    """Draws of scale 1, for shapes of at least 1."""
+    """Draws of scale 1. For a shape below 1 it is the draw's log, as the draw may underflow."""
+    raised, any_small = stack(LANES), np.int64(0)
     for i in range(count):
-        out[i] = where((shape[i] >= 1.0) & (shape[i] < 1e300), PENDING, np.nan)
-    _reject_gamma(out, shape, shape, count, key)
+        out[i] = where((shape[i] >= 0.0) & (shape[i] < 1e300), PENDING, np.nan)
+        raised[i] = shape[i] + where(shape[i] < 1.0, 1.0, 0.0)
+        any_small |= np.int64(shape[i] < 1.0)
+    _reject_gamma(out, raised, raised, count, key)
+    for i in range(count * any_small):
+        out[i] = where(shape[i] < 1.0, log(out[i]) + log(uniform(key, i)) / shape[i], out[i])

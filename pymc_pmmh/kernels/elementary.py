@@ -9,7 +9,6 @@ from pymc_pmmh.kernels.native import from_bits, high_bits, inline, polynomial, t
 # The first part has 32 significant bits, so its product with any exponent is exact.
 LN2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
 LN2_LOW = 1.9082149292705877e-10
-HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 # Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 ROUNDER = 1.5 * 2**52
 ONE_BITS, ROOT_HALF_BITS = (int(np.float64(x).view(np.int64)) for x in (1, 0.5**0.5))
@@ -26,6 +25,7 @@ def _economised(series: list[float], low: float, high: float, terms: int) -> tup
 
 EXP_SERIES = _economised([1 / math.factorial(k) for k in range(2, 16)], -0.347, 0.347, 10)
 ATANH_SERIES = _economised([2 / k for k in range(3, 29, 2)], 0, 0.0295, 7)
+WIDE_ATANH_SERIES = _economised([2 / k for k in range(3, 41, 2)], 0, 1 / 9, 10)
 SINE_SERIES = _economised(
     [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(13)], 0, 0.25, 8
 )
@@ -103,7 +103,10 @@ def log1mexp(x: float) -> float:
 
 @inline
 def softplus(x: float) -> float:
-    return where(x > 0.0, x, 0.0) + log1p(exp(-abs(x)))
+    small = exp(-abs(x))
+    s = small / (2.0 + small)
+    rest = small - s * (small - s * s * polynomial(s * s, WIDE_ATANH_SERIES))
+    return where(x > 0.0, x, 0.0) + rest
 
 
 @inline
@@ -140,58 +143,12 @@ def stirling_error(x: float) -> float:
 
 
 @inline
-def gammaln(x: float) -> float:
-    """To an absolute error of 1e-14 near its zeros."""
-    a = where(x > 0.0, x, 1.0 - x)
-    small, pair = a < 8.0, a * (a + 7.0)
-    rising = where(small, pair * (pair + 6.0) * (pair + 10.0) * (pair + 12.0), 1.0)
-    a = where(small, a + 8.0, a)
-    stirling = (
-        (a - 0.5) * (log_of_normal(a, 0.0) - 1.0) + (HALF_LOG_TWO_PI - 0.5) + stirling_error(a)
-    )
-    reflection = abs(sin_pi(x - np.rint(x))) * (1 / math.pi)
-    result = stirling - log(where(x > 0.0, rising, rising / reflection))
-    return where(abs(x) == np.inf, np.inf, where(x > 0.0, result, -result))
+def scaled_tail(x: float) -> float:
+    """exp(x**2) erfc(x), for x from just below zero to infinity."""
+    return polynomial(1.0 - 8.0 / (x + 4.0), ERFCX_SERIES) / (1.0 + 2.0 * x)
 
 
 @inline
-def _erfcx_of_size(x: float) -> float:
-    return polynomial(1.0 - 8.0 / (abs(x) + 4.0), ERFCX_SERIES) / (1.0 + 2.0 * abs(x))
-
-
-@inline
-def erfcx(x: float) -> float:
-    return where(x < 0.0, 2.0 * exp(x * x) - _erfcx_of_size(x), _erfcx_of_size(x))
-
-
-@inline
-def erfc(x: float) -> float:
-    """To a relative error of about 4 + x**2 ulp."""
-    tail = exp(-x * x) * _erfcx_of_size(x)
-    return where(x < 0.0, 2.0 - tail, tail)
-
-
-@inline
-def erf(x: float) -> float:
-    return where(
-        abs(x) < 0.5, x * polynomial(x * x, ERF_SERIES), math.copysign(1.0 - erfc(abs(x)), x)
-    )
-
-
-@inline
-def ndtriexp(y: float) -> float:
-    """The normal quantile of probability exp(y), to about 1e-10.
-
-    Halley's method takes one step from the first guess of Abramowitz and Stegun's 26.2.23.
-    """
-    upper = y > -math.log(2)
-    tail = where(upper, log(-expm1(y)), y)
-    t = math.sqrt(-2.0 * tail)
-    x = t - polynomial(t, (2.515517, 0.802853, 0.010328)) / polynomial(
-        t, (1.0, 1.432788, 0.189269, 0.001308)
-    )
-    scaled = erfcx(x * math.sqrt(0.5))
-    hazard = math.sqrt(2 / math.pi) / scaled
-    step = (log(0.5 * scaled) - 0.5 * x * x - tail) / hazard
-    x = where(t < np.inf, x + step / (1.0 + 0.5 * step * (hazard - x)), t)
-    return where(upper, x, -x)
+def small_erf(x: float) -> float:
+    """erf(x) for |x| <= 1/2."""
+    return x * polynomial(x * x, ERF_SERIES)
