@@ -13,7 +13,7 @@ from pymc_pmmh.analysis.fit import Fit, with_progress
 from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.likelihood import SHARED
 from pymc_pmmh.estimators.protocol import Settings
-from pymc_pmmh.sampler.particles import variance
+from pymc_pmmh.sampler.noise import variance
 from pymc_pmmh.sampler.watch import round_up
 
 POINTS, REPEATS = 20, 8

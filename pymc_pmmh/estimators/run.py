@@ -18,7 +18,7 @@ STRETCH = 2**22
 MAX_FRAME = 2**27
 
 NOTHING = np.empty((0, 0))
-UNTWISTED = Twist(0, 0, NOTHING)
+UNTWISTED = Twist(0, 0, 0, NOTHING)
 
 
 class Report(NamedTuple):

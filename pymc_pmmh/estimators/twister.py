@@ -19,11 +19,11 @@ class Twister:
         size, noises, gaussians = system.size, system.noises, system.gaussians
         steps = len(system.plan.moves)
         longest = int(np.diff(system.plan.first_step).max())
-        defence = twist.defence(longest) if gaussians else 0.0
         look = look_kernel(system.logged, noises, noises > gaussians)
-        steer = steer_kernel(size, noises, gaussians, defence > 0)
+        defended = steer_kernel(size, noises, gaussians, gaussians > 0)
+        steer = steer_kernel(size, noises, gaussians, False) if longest > twist.SHORT else defended
         width = sum(map(math.prod, twist.layout(size, noises).values()))
-        self.twist = Twist(look.address, steer.address, np.zeros((steps, width)))
+        self.twist = Twist(look.address, steer.address, defended.address, np.zeros((steps, width)))
 
         system.compile_quiet_moves()
         move_points, data_points = twist.stencils(size, noises)
@@ -32,7 +32,7 @@ class Twister:
         self._system = system
         self._fit = twist.fitter(size, noises)
         self._probes_data = True
-        self._options = settings.reference.moments, settings.look_ahead, defence
+        self._options = settings.reference.moments, settings.look_ahead, *twist.defence(longest)
         self._arrays = (
             np.array(system.logged), move_points, data_points, *frames,
             np.zeros((steps, widths[-1])), self.twist.coefficients,

@@ -43,7 +43,8 @@ class Twist(NamedTuple):
 
     look: int  # The kernel that scores a particle by where its transition is heading.
     steer: int  # The kernel that shifts and narrows the noise, and corrects the weight.
-    coefficients: np.ndarray  # A row for each step, which begins with its reference noise.
+    defended: int  # The same, for steps that leave a share of the noise to the model.
+    coefficients: np.ndarray  # A row for each step, from its reference noise to its defence.
 
 
 class Memory(NamedTuple):
@@ -141,7 +142,8 @@ def _run(
         for noise in range(plan.gaussians if twisted else move[NOISES]):
             fill_normal(frame[size + noise], split(key, 4 + noise))
         if twisted:
-            call(twist.steer, plan.env, coefficients, steering, frame, split(key, 2))
+            steer = twist.defended if twist.coefficients[step, -2] else twist.steer
+            call(steer, plan.env, coefficients, steering, frame, split(key, 2))
         call(move[MOVE], plan.env, move[ROW], before, frame, split(key, 3))
         if _has_live_nan(frame, size):
             return np.nan, offset

@@ -22,15 +22,17 @@ from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack_array
 
 REACH = math.sqrt(3)
 """Three points this many spreads apart give the least-squares parabola under a Gaussian."""
-MOST_DEFENDED = 30
+SHORT = 30
+"""Steps of a series that can afford a defence at every one."""
 
 
-def defence(steps: int) -> float:
-    """The share of Gaussian draws that are left to the model itself, which bounds the weights.
+def defence(steps: int) -> tuple[float, float]:
+    """The share of Gaussian draws left to the model itself, which bounds the weights, and when.
 
-    A long series could afford too small a share at each step for that to matter.
+    A long series defends only steps that narrow the noise to under half its variance. Those are
+    the ones whose weights can have an infinite variance.
     """
-    return 1 / (steps + 9) if steps <= MOST_DEFENDED else 0.0
+    return 3 / (steps + 29), math.inf if steps <= SHORT else math.sqrt(0.5)
 
 
 def layout(size: int, noises: int) -> dict[str, tuple[int, ...]]:
@@ -209,10 +211,10 @@ def fitter(d: int, k: int) -> Any:
 
     @entry
     def fit(
-        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, defence: float,
-        probes_data: bool, logged: np.ndarray, move_points: np.ndarray, data_points: np.ndarray,
-        before: np.ndarray, after: np.ndarray, probe: np.ndarray, densities: np.ndarray,
-        coefficients: np.ndarray,
+        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, share: float,
+        narrow: float, probes_data: bool, logged: np.ndarray, move_points: np.ndarray,
+        data_points: np.ndarray, before: np.ndarray, after: np.ndarray, probe: np.ndarray,
+        densities: np.ndarray, coefficients: np.ndarray,
     ) -> None:  # fmt: skip
         p, m, offsets, v = stack_array(d), stack_array(d), stack_array(d), stack_array(k)
         P, A, work, L = stack_array(d, d), stack_array(d, d), stack_array(d, d), stack_array(k, k)
@@ -246,18 +248,19 @@ def fitter(d: int, k: int) -> Any:
 
                 end = _append(P, out, _append(p, out, _append(offsets, out, k + d)))
                 end = _append(L, out, _append(V, out, _append(v, out, end)))
-                height, size = 1.0 - defence, 0.0
+                height, defence, size = 1.0, 0.0, 0.0
                 for j in range(plan.gaussians):
                     height /= L[j, j]
+                    defence = share if L[j, j] < narrow else defence
                 for column in range(end):
                     size += abs(out[column])
                 if not size + height < 1e100:  # The fit has broken down: leave this step unguided.
                     fill(out, 0.0)
                     for j in range(k):
                         out[end - 1 - j * (k + 1)] = 1.0
-                    height = 1.0 - defence
+                    height = 1.0
                     _forget(p, P)
-                out[end], out[end + 1] = defence, log(height)
+                out[end], out[end + 1] = defence, log(height * (1.0 - defence))
                 _step_back(p, P, A, m, work)
 
     return fit

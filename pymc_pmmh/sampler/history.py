@@ -50,7 +50,7 @@ class History:
         doubtful = slowness > 1.4 or self._has_bent() or any(map(_is_thin, proposals))
         if self._stretch() > (1.2 if doubtful else 1.5):
             return Verdict(moves, hard, np.inf)
-        return Verdict(moves, hard, 1.5 if hard else 1.0 if doubtful else 0.25)
+        return Verdict(moves, hard, 1.5 if hard else 1.0 if doubtful else 0.4)
 
     def _has_bent(self) -> bool:
         return any(proposal.bend for proposals in self.fits.values() for proposal in proposals)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_pmmh.estimators.likelihood import Estimate, Likelihood
 from pymc_pmmh.sampler.moves import Outcome
-from pymc_pmmh.sampler.particles import sample_log_z, variance
+from pymc_pmmh.sampler.noise import sample_log_z, variance
 
 SUSPECT, STUCK = 50, 1000
 """Rejections in a row that call for a look at the noise, and for a warning whatever it is."""

@@ -1,0 +1,82 @@
+"""Measuring the noise of a filter's log Ẑ."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pymc_pmmh.estimators.filter import Filter
+from pymc_pmmh.estimators.protocol import Settings
+
+REPEATS, RECHECKS = 4, 8
+
+
+class Noise(NamedTuple):
+    settings: Settings
+    variances: np.ndarray
+    """Of each unit's log Ẑ: its mean over the points, moved towards its value at the worst."""
+    levels: np.ndarray
+    """The log of the mean Ẑ at each point."""
+
+
+def sample_log_z(
+    estimator: Filter, theta: np.ndarray, settings: Settings, repeats: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Fresh estimates, with a row for each repeat and a column for each unit."""
+    run, units = estimator.start(theta, settings), range(estimator.units)
+    return np.array(
+        [
+            run.estimate(rng.integers(2**63, size=len(units)), units, False).log_z
+            for _ in range(repeats)
+        ]
+    )
+
+
+def variance(log_z: np.ndarray) -> np.ndarray:
+    """Over the first axis. An estimate of zero counts as one that is far below the others."""
+    finite = log_z > -1e100  # Or the square would overflow.
+    lowest = np.where(finite, log_z, np.inf).min(axis=0)
+    filled = np.where(finite, log_z, np.where(finite.any(axis=0), lowest - 4, 0))
+    return np.where(finite.any(axis=0), filled.var(axis=0, ddof=1), 10.0)
+
+
+def _upper_variance(log_z: np.ndarray) -> np.ndarray:
+    """Without the lowest quarter, and scaled to be right for a Gaussian.
+
+    An estimate far too high makes the chain stick. One far too low costs only a rejection.
+    """
+    return variance(np.sort(log_z, axis=0)[len(log_z) // 4 :]) / 0.6
+
+
+def measure(
+    estimator: Filter, thetas: Sequence[np.ndarray], settings: Settings, rng: np.random.Generator
+) -> Noise:
+    """The noise across some points. The worst is measured afresh, as it may be mere bad luck."""
+    repeats = REPEATS if len(thetas) > 1 else RECHECKS
+    log_z = np.stack(
+        [sample_log_z(estimator, theta, settings, repeats, rng) for theta in thetas], axis=1
+    )
+    by_point = _upper_variance(log_z)
+    # One wild point is weighed by the recheck, and must not also set the mean.
+    ceiling = 8 * np.median(by_point, axis=0)
+    variances = np.minimum(by_point, ceiling).mean(axis=0)
+    if len(thetas) > 1:
+        noisiest = thetas[int(by_point.sum(axis=1).argmax())]
+        worst = sample_log_z(estimator, noisiest, settings, RECHECKS, rng)
+        upper = 0.8 * variances + 0.2 * np.minimum(_upper_variance(worst), 2 * ceiling)
+        variances = max(variances, upper, key=np.sum)
+    return Noise(settings, variances, logsumexp(log_z.sum(axis=2), axis=0) - np.log(repeats))
+
+
+def falls_short(guided: Noise, plain: Noise) -> bool:
+    """Whether a guide misses some of the likelihood, such as a mode, however quiet it looks.
+
+    The log of an unbiased Ẑ is low by up to half its variance. More is mass that only a rare, huge
+    estimate would make up for.
+    """
+    with np.errstate(invalid="ignore"):
+        shortfall = np.nan_to_num(plain.levels - guided.levels).clip(-1e3, 1e3).mean()
+    variances = guided.variances.sum(), plain.variances.sum()
+    error = np.sqrt(sum(variances) / (REPEATS * len(plain.levels)))
+    return bool(shortfall > variances[0] / 2 + 3 * error + 0.5)
