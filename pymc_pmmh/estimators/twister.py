@@ -32,7 +32,7 @@ class Twister:
         self._system = system
         self._fit = twist.fitter(size, noises)
         self._probes_data = True
-        self._options = settings.reference.moments, settings.look_ahead, *twist.defence(longest)
+        self._options = settings.reference.moments, settings.look_ahead
         self._arrays = (
             np.array(system.logged), move_points, data_points, *frames,
             np.zeros((steps, widths[-1])), self.twist.coefficients,

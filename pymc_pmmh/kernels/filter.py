@@ -22,6 +22,8 @@ RESAMPLE_BELOW = 0.5
 """The share of the particle count under which the ESS calls for resampling."""
 EVEN = 1.76
 """Log weights this close together cannot have so low an ESS, by Kantorovich's inequality."""
+DOUBT = 3.0
+"""With the size of the state: the widest range of log outlooks that a defended step believes."""
 UNCHANGED = -1
 """The first of a step's parents, if there was no resampling."""
 
@@ -43,7 +45,7 @@ class Twist(NamedTuple):
 
     look: int  # The kernel that scores a particle by where its transition is heading.
     steer: int  # The kernel that shifts and narrows the noise, and corrects the weight.
-    defended: int  # The same, for steps that leave a share of the noise to the model.
+    defended: int  # The same, for series that leave a share of the noise to the model.
     coefficients: np.ndarray  # A row for each step, from its reference noise to its defence.
 
 
@@ -86,6 +88,18 @@ def _has_live_nan(frame: np.ndarray, size: int) -> bool:
     return found != 0
 
 
+@inline
+def _doubt_outlook(penalties: np.ndarray, scores: np.ndarray, most: float) -> None:
+    """Cap each penalty at `most` above the least. A stray particle may have found another mode."""
+    least = penalties[0]
+    for i in range(penalties.size):
+        least = min(least, penalties[i])
+    for i in range(penalties.size):
+        excess = max(penalties[i] - least - most, 0.0)
+        penalties[i] -= excess
+        scores[i] += excess
+
+
 @routine
 def _run(
     plan: Plan, twist: Twist, memory: Memory, unit: int, seed: int, start: int, stop: int,
@@ -110,12 +124,15 @@ def _run(
         coefficients = (
             np.int64(twist.coefficients.ctypes.data) + step * twist.coefficients.strides[0]
         )
+        defended = twisted and twist.coefficients[step, -2] > 0.0
         if twisted:
             for noise in range(rows - 1 - size):
                 fill(frame[size + noise], twist.coefficients[step, noise])
             call(move[QUIET_MOVE], plan.env, move[QUIET_ROW], before, frame, split(key, 0))
             call(twist.look, plan.env, coefficients, frame, outlook, 0)
             scores = outlook[-1]
+            if defended and offset > 0:
+                _doubt_outlook(outlook[0, :count], scores, DOUBT + size)
 
         parents[0] = UNCHANGED
         if offset > 0 and (
@@ -142,7 +159,7 @@ def _run(
         for noise in range(plan.gaussians if twisted else move[NOISES]):
             fill_normal(frame[size + noise], split(key, 4 + noise))
         if twisted:
-            steer = twist.defended if twist.coefficients[step, -2] else twist.steer
+            steer = twist.defended if defended else twist.steer
             call(steer, plan.env, coefficients, steering, frame, split(key, 2))
         call(move[MOVE], plan.env, move[ROW], before, frame, split(key, 3))
         if _has_live_nan(frame, size):

@@ -23,16 +23,9 @@ from pymc_pmmh.kernels.native import VECTOR, call, entry, inline, stack_array
 REACH = math.sqrt(3)
 """Three points this many spreads apart give the least-squares parabola under a Gaussian."""
 SHORT = 30
-"""Steps of a series that can afford a defence at every one."""
-
-
-def defence(steps: int) -> tuple[float, float]:
-    """The share of Gaussian draws left to the model itself, which bounds the weights, and when.
-
-    A long series defends only steps that narrow the noise to under half its variance. Those are
-    the ones whose weights can have an infinite variance.
-    """
-    return 3 / (steps + 29), math.inf if steps <= SHORT else math.sqrt(0.5)
+"""Steps of a series that is always defended."""
+NARROW = math.sqrt(0.5)
+"""Noise narrowed to this can give weights of infinite variance, so its series is defended too."""
 
 
 def layout(size: int, noises: int) -> dict[str, tuple[int, ...]]:
@@ -205,16 +198,30 @@ def _append(values: np.ndarray, out: np.ndarray, start: int) -> int:
     return start
 
 
+@inline
+def _defend(coefficients: np.ndarray) -> None:
+    """Leave a share of each step's Gaussian draws to the model itself.
+
+    That bounds the weights, and finds paths that the twist has missed. It wastes about four
+    particles' worth of a series.
+    """
+    share = 4 / (len(coefficients) + 39)
+    log_rest = log(1.0 - share)
+    for step in range(len(coefficients)):
+        coefficients[step, -2] = share
+        coefficients[step, -1] += log_rest
+
+
 @cache
 def fitter(d: int, k: int) -> Any:
     """The fit for a state of size d and k noises. Fixed sizes let LLVM unroll the algebra."""
 
     @entry
     def fit(
-        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool, share: float,
-        narrow: float, probes_data: bool, logged: np.ndarray, move_points: np.ndarray,
-        data_points: np.ndarray, before: np.ndarray, after: np.ndarray, probe: np.ndarray,
-        densities: np.ndarray, coefficients: np.ndarray,
+        plan: Plan, start: int, stop: int, reference: np.ndarray, look_ahead: bool,
+        probes_data: bool, logged: np.ndarray, move_points: np.ndarray, data_points: np.ndarray,
+        before: np.ndarray, after: np.ndarray, probe: np.ndarray, densities: np.ndarray,
+        coefficients: np.ndarray,
     ) -> None:  # fmt: skip
         p, m, offsets, v = stack_array(d), stack_array(d), stack_array(d), stack_array(k)
         P, A, work, L = stack_array(d, d), stack_array(d, d), stack_array(d, d), stack_array(k, k)
@@ -222,6 +229,7 @@ def fitter(d: int, k: int) -> Any:
         for unit in range(start, stop):
             first, last = plan.first_step[unit], plan.first_step[unit + 1]
             _forget(p, P)
+            defends = False
             for step in range(last - 1, first - 1, -1):
                 here, previous = reference[step], reference[max(step - 1, first)]
                 move, out = plan.moves[step], coefficients[step]
@@ -248,10 +256,10 @@ def fitter(d: int, k: int) -> Any:
 
                 end = _append(P, out, _append(p, out, _append(offsets, out, k + d)))
                 end = _append(L, out, _append(V, out, _append(v, out, end)))
-                height, defence, size = 1.0, 0.0, 0.0
+                height, size = 1.0, 0.0
                 for j in range(plan.gaussians):
                     height /= L[j, j]
-                    defence = share if L[j, j] < narrow else defence
+                    defends |= (L[j, j] < NARROW) | (last - first <= SHORT)
                 for column in range(end):
                     size += abs(out[column])
                 if not size + height < 1e100:  # The fit has broken down: leave this step unguided.
@@ -260,7 +268,9 @@ def fitter(d: int, k: int) -> Any:
                         out[end - 1 - j * (k + 1)] = 1.0
                     height = 1.0
                     _forget(p, P)
-                out[end], out[end + 1] = defence, log(height * (1.0 - defence))
+                out[end], out[end + 1] = 0.0, log(height)
                 _step_back(p, P, A, m, work)
+            if defends:
+                _defend(coefficients[first:last])
 
     return fit
