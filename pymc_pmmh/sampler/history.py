@@ -40,17 +40,18 @@ class History:
     def latest(self, share: float) -> np.ndarray:
         return np.vstack(self._positions)[int((1 - share) * len(self)) :]
 
-    def verdict(self) -> Verdict:
+    def verdict(self, variance: float) -> Verdict:
+        """`variance` is that of log Ẑ, as far as it is known."""
         draws, proposals = self.latest(0.5), self.fits[len(self)]
         moves = max([1 / self._acceptance, *(len(draws) / effective_sizes(draws))])
-        # On a Gaussian this is about 1, whatever the size.
-        slowness = moves / (2 + max(proposal.fit.size for proposal in proposals))
+        # On a Gaussian this is about 1, whatever the size and the noise.
+        slowness = moves / (2 + max(p.fit.size for p in proposals)) / (1 + min(variance, 2) / 2)
         hard = slowness > 2 or any(p.bend and p.bend.gain > CURVED for p in proposals)
         # A chain on a straight stretch of a ridge can seem to mix well.
         doubtful = slowness > 1.4 or self._has_bent() or any(map(_is_thin, proposals))
         if self._stretch() > (1.2 if doubtful else 1.5):
             return Verdict(moves, hard, np.inf)
-        return Verdict(moves, hard, 1.5 if hard else 1.0 if doubtful else 0.4)
+        return Verdict(moves, hard, 1.5 if hard else 1.0 if doubtful else 0.33)
 
     def _has_bent(self) -> bool:
         return any(proposal.bend for proposals in self.fits.values() for proposal in proposals)

@@ -70,6 +70,11 @@ class Tuner:
         return tuple(tuning) or old
 
     @property
+    def variance(self) -> float:
+        """Of log Ẑ under the latest settings, in a move that draws all of its seeds anew."""
+        return sum(self._variances.values()) * (self.together and not self.holds_seeds)
+
+    @property
     def holds_seeds(self) -> bool:
         return sum(total for f, total in self._variances.items() if f.is_iid) > 0.5
 

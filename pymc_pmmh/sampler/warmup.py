@@ -134,7 +134,7 @@ class WarmUp:
                 self._retune(self._spread(history.latest(0.8)), COUNTS[-1])
             widening = 1.2 if len(history) > shortest else 1.1
             yield from self._window(max(shortest, len(history) // 6), history, widening)
-            needed, hard, samples = history.verdict()
+            needed, hard, samples = history.verdict(self.tuner.variance)
             if len(history) >= min(needed * samples, MAX_MOVES / 3) * self.tune:
                 break
             if may_leave and hard and len(history) >= 4 * shortest:
