@@ -127,11 +127,11 @@ class WarmUp:
             return
         for share, widening in FIRST_WINDOWS:
             yield from self._window(math.ceil(share * planned), history, widening)
-        retuned_at, shortest = 0, len(history)
+        retuned_at, shortest, hard = 0, len(history), False
         while True:
-            if len(history) >= 2 * retuned_at:
+            if len(history) >= 2 * retuned_at or hard:
                 retuned_at = len(history)
-                self._retune(self._spread(history.latest(0.8)), COUNTS[-1])
+                self._retune(self._spread(history.latest(0.5)), COUNTS[-1])
             widening = 1.2 if len(history) > shortest else 1.1
             yield from self._window(max(shortest, len(history) // 6), history, widening)
             needed, hard, samples = history.verdict(self.tuner.variance)
@@ -193,7 +193,7 @@ class WarmUp:
             noise = max(search.noise for search in searches)
             level = abs(self.state.lp - before) < 2 + math.sqrt(size) + 2 * min(noise, 10)
             calm = calm + 1 if level else 0
-            if noise > 3 or (level and abs(self.state.lp - tuned_at) > 10 + size):
+            if noise > 3 or (level and abs(self.state.lp - tuned_at) > 3 + size):
                 self._retune([self.state.estimate.theta], SEARCH_PARTICLES * (4 if level else 1))
                 tuned_at = self.state.lp
             settled = noise < 3 and np.mean([search.settled for search in searches]) > 0.7
