@@ -46,7 +46,9 @@ def evaluate(function, values):
 
 def in_a_kernel(function, values):
     """A PyTensor function of a particle's state, as a model's kernel computes it."""
-    kernel = write_kernel({0: scalar_op(function(pt.dscalar()).owner, [load("source", 0)], None)}, "")
+    kernel = write_kernel(
+        {0: scalar_op(function(pt.dscalar()).owner, [load("source", 0)], None)}, ""
+    )
     frame = np.pad(values, (0, -len(values) % VECTOR))[None]
     run_kernel(kernel.address, frame)
     return frame[0, : len(values)]

@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from scipy import stats
 from truth import assert_scores_as_pymc
 
 from pymc_pmmh import MarkovProcess, compile_likelihood
@@ -232,3 +233,15 @@ def test_data_that_read_no_state_add_their_exact_term():
         pm.Poisson("other", a, observed=COUNT)
 
     assert_scores_as_pymc(model_with(observe, "scalar"), POINT)
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "y"),
+    [(0, 1, 0.5), (-np.inf, -60, -60.01), (50, 50.1, 50.02), (0.3, 0.3 + 1e-6, 0.3), (0, 1, 2)],
+)
+def test_a_truncated_normal_keeps_its_precision_in_the_tails(lower, upper, y):
+    with pm.Model() as model:
+        x = MarkovProcess("x", pm.Normal("start"), lambda x: x, shape=1)
+        pm.TruncatedNormal("y", x, 1.5, lower=lower, upper=upper, observed=[y])
+    expected = stats.truncnorm((lower - 0.2) / 1.5, (upper - 0.2) / 1.5, 0.2, 1.5).logpdf(y)
+    assert compile_likelihood(model)({"start": 0.2}) == pytest.approx(expected, abs=1e-8)

@@ -3,14 +3,16 @@
 import arviz as az
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from fits import assert_mean, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pymc_pmmh import MarkovProcess
+from pymc_pmmh import MarkovProcess, compile_likelihood
 from pymc_pmmh.analysis.importance import density_of
+from pymc_pmmh.sampler.bend import Bend
 from pymc_pmmh.sampler.proposals import Proposal
 
 
@@ -42,6 +44,49 @@ def test_a_curved_ridge():
     posterior = sample(model, 1000, tune=500, estimator=estimator).posterior
     assert_mean(posterior.a, 0, 0.06)
     assert_mean(posterior.a**2, 1, 0.12)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_thin_ridge_is_followed_round_its_corner(seed):
+    """The data fix a rate times a share. Half of the mass lies where the share's logit bends."""
+    with pm.Model() as model:
+        pm.LogNormal("rate", 1.5, 1), pm.Uniform("share")
+    estimator = with_noise(lambda p: -(((np.log(p["rate"] * p["share"]) - 0.8) / 0.02) ** 2) / 2)
+    idata = sample(model, 300, chains=1, tune=250, seed=seed, estimator=estimator)
+    grid = np.linspace(0, 1, 2001)[1:]
+    density = stats.norm(1.5, np.hypot(1, 0.02)).pdf(0.8 - np.log(grid))
+    assert_mean(idata.posterior.share > 0.8, density[grid > 0.8].sum() / density.sum(), 0.1)
+
+
+@settings(derandomize=True, deadline=None, max_examples=12)
+@given(seed=st.integers(0, 99), size=st.integers(2, 6))
+def test_a_bend_straightens_a_ridge_that_no_coordinate_runs_along(seed, size):
+    rng = np.random.default_rng(seed)
+    draws = rng.normal(size=(600, size))
+    # Two log scales whose squares add up to about one: an L, with an arm along each axis.
+    draws[:, :2] = np.log(rng.dirichlet([1, 1], 600)) / 2 + 0.02 * draws[:, :1]
+    bend = Bend.fit(draws)
+    straight = bend.straighten(draws)
+    assert np.linalg.det(np.cov(straight.T)) < np.linalg.det(np.cov(draws.T)) / 10
+    np.testing.assert_allclose(straight @ bend.driver, draws @ bend.driver, atol=1e-9)
+    np.testing.assert_allclose(straight[0] + bend.shift(straight[0]), draws[0], atol=1e-9)
+
+
+def test_a_guide_leaves_no_mode_of_a_chaotic_path_to_rare_huge_estimates():
+    """The Ricker map folds, so two pasts explain a count. A chain sticks at a huge estimate."""
+    rng, x, y = np.random.default_rng(1), 2.0, []
+    for _ in range(100):
+        x += 3.8 - np.exp(x) + 0.3 * rng.normal()
+        y.append(rng.poisson(10 * np.exp(x)))
+    with pm.Model() as model:
+        x = MarkovProcess(
+            "x", pm.Normal.dist(-1.6, 0.3), lambda x: pm.Normal.dist(3.8 + x - pt.exp(x), 0.3),
+            shape=100,
+        )  # fmt: skip
+        pm.Poisson("y", 10 * pt.exp(x), observed=y)
+    loglik = compile_likelihood(model, num_particles=32, guide="auto")
+    log_z = np.array([loglik({}, random_seed=seed) for seed in range(30_000)])
+    assert log_z.max() - np.median(log_z) < 3
 
 
 def test_a_guide_that_sees_one_of_two_modes_is_dropped_or_harmless():

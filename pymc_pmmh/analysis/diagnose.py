@@ -14,6 +14,7 @@ from pymc_pmmh.estimators.filter import Filter
 from pymc_pmmh.estimators.likelihood import SHARED
 from pymc_pmmh.estimators.protocol import Settings
 from pymc_pmmh.sampler.noise import variance
+from pymc_pmmh.sampler.stats import read_holds_seeds
 from pymc_pmmh.sampler.watch import round_up
 
 POINTS, REPEATS = 20, 8
@@ -57,7 +58,8 @@ def noise_at_draws(
     """Some draws, and at each the variance of log Ẑ that the chain feels under its own settings."""
     likelihood = fit.likelihood
     draws = fit.spread(POINTS)
-    fit.estimate(draws[0])  # Refuses a `guide` other than the fit's, whose noise would differ.
+    if fit.row(0)["has_guide"] != likelihood.has_guide:
+        raise ValueError("`guide` differs from the fit's, and so would the noise. Pass the same.")
     one_by_one = likelihood.units > 1 and not (likelihood.owners() == SHARED).any()
     felt = []
     for draw in with_progress(draws, "Measuring noise", progressbar):
@@ -68,7 +70,7 @@ def noise_at_draws(
             for _ in range(REPEATS)
         ]
         variances = variance(np.array(estimates))
-        held = likelihood.is_iid & bool(fit.row(draw)["proposal_tuning"][0])
+        held = likelihood.is_iid & read_holds_seeds(fit.row(draw))
         if held.any():  # These groups are refreshed one by one, so their noise does not add up.
             variances = np.r_[variances[~held], variances[held].mean()]
         felt.append(variances.max() if one_by_one else variances.sum())

@@ -55,6 +55,8 @@ class Likelihood:
         estimator: Callable[..., Any] | None = None,
     ) -> None:  # fmt: skip
         self.learns_guide = isinstance(guide, str) and guide == "auto"
+        self.has_guide = isinstance(guide, Mapping) and bool(guide)
+        """Of the user's own."""
         if not (guide is None or self.learns_guide or isinstance(guide, Mapping)):
             raise ValueError(
                 f'`guide` must be "auto", None or a dict of latent variables, not {guide!r}.'

@@ -1,6 +1,6 @@
 """Writing scalar expressions out as a kernel: loops over particles that LLVM can vectorise.
 
-A kernel takes the particles in blocks. Straight-line arithmetic forms one loop. A draw or function that
+A kernel takes the particles in blocks. Straight-line arithmetic forms one loop. A routine that
 works on the whole block ends the loop, and what later loops need waits in rows of stack memory.
 """
 
@@ -40,15 +40,10 @@ COSTS = VECTORISED | BLOCKS | dict.fromkeys(LIBM, 15.0) | {"special": 300.0, "un
 
 LIBRARY = native, elementary, random, draws, special
 NAMESPACE = {"__name__": __name__, "np": np, "inf": np.inf, "nan": np.nan} | {
-    name: value
-    for module in LIBRARY
-    for name, value in vars(module).items()
-    if callable(value)
+    name: value for module in LIBRARY for name, value in vars(module).items() if callable(value)
 }
 # Entries in the disk cache never expire, so their keys cover all the code that they may inline.
-LIBRARY_VERSION = sha256(
-    b"".join(Path(str(m.__file__)).read_bytes() for m in LIBRARY)
-).hexdigest()
+LIBRARY_VERSION = sha256(b"".join(Path(str(m.__file__)).read_bytes() for m in LIBRARY)).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,9 @@ def _curve(
     Repeated draws all count: where a chain lingers, the ridge has left the proposal.
     """
     count, size = white.shape
-    knots = np.sinh(np.linspace(*np.arcsinh([at.min() - MARGIN, at.max() + MARGIN]), KNOTS))
+    knots = np.sinh(
+        np.linspace(np.arcsinh(at.min() - MARGIN), np.arcsinh(at.max() + MARGIN), KNOTS)
+    )
     hats, gaps = _hats(knots, at), np.diff(knots)[:, None]
     # Penalties on turning, and on changes in it, carry the curve through stretches with few draws.
     turns = np.diff(np.diff(np.eye(KNOTS), axis=0) / gaps, axis=0)

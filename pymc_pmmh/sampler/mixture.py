@@ -61,29 +61,21 @@ class Mixture:
     @cached_property
     def _components(self) -> student.Components:
         # In many dimensions a heavy tail is mostly a miss, so the tail lightens with the size.
-        size, nu = self.size, 6 + self.size // 5 * 2
-        constant = (
-            math.lgamma((nu + size) / 2) - math.lgamma(nu / 2) - size / 2 * math.log(nu * math.pi)
-        )
-        peaks = (
-            constant + np.log(self.weights) - np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
-        )
+        nu, half = 6 + self.size // 5 * 2, self.size / 2
+        constant = math.lgamma(nu / 2 + half) - math.lgamma(nu / 2) - half * math.log(nu * math.pi)
+        peaks = constant + np.log(self.weights) - _log_volumes(self.roots)
         precision = self.whiteners[0].T @ self.whiteners[0]
         means, roots = np.ascontiguousarray(self.means), np.ascontiguousarray(self.roots)
         return student.Components(self.weights, means, roots, self.whiteners, peaks, nu, precision)
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
-        student.draw(
-            self._components, rng.bit_generator.random_raw() >> 1, new := np.empty(self.size)
-        )
+        student.draw(self._components, _key(rng), new := np.empty(self.size))
         return new
 
     def draw_across(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """A draw on the other side of the centre from x, and the log of its Hastings ratio."""
         new, work = np.empty(len(x)), np.empty(len(x) + len(self.weights))
-        return new, student.draw_across(
-            self._components, x, rng.bit_generator.random_raw() >> 1, new, work
-        )
+        return new, student.draw_across(self._components, x, _key(rng), new, work)
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density at x, and each component's share of it."""
@@ -107,15 +99,12 @@ class Mixture:
         root = shrink * self.roots[0] @ turn
         # Local shape is learnt sooner than a slow chain crosses the posterior.
         count = max(count, np.diff(draws, axis=0).any(axis=1).sum() / (2 * size))
-        components = min(
-            self._most_components(size) // 2,
-            int(count / (size + 1) / (size + 2) / DRAWS_PER_NUMBER * 2),
-        )
+        affordable = int(count / _numbers(size) / DRAWS_PER_NUMBER)
+        components = min(self._most_components(size) // 2, affordable)
         if components < 2:
             return type(self)(np.ones(1), mean[None], root[None])
-        weights, means, roots = _local_components(
-            np.linalg.solve(turn, white.T).T, components, count
-        )
+        white = np.linalg.solve(turn, white.T).T
+        weights, means, roots = _local_components(white, components, count)
         scout_means, scout_roots = _scouts(means, roots)
         return type(self)(
             np.r_[
@@ -132,14 +121,13 @@ class Mixture:
         return 1 + 2 * LOCAL_COMPONENTS * (size <= LOCAL_UP_TO)
 
     def pack(self) -> np.ndarray:
-        rows = np.column_stack(
-            [self.weights, self.means, self.roots[:, *np.tril_indices(self.size)]]
-        )
+        triangles = self.roots[:, *np.tril_indices(self.size)]
+        rows = np.column_stack([self.weights, self.means, triangles])
         return np.pad(rows.ravel(), (0, self.packed_size(self.size) - rows.size))
 
     @classmethod
     def packed_size(cls, size: int) -> int:
-        return cls._most_components(size) * (size + 1) * (size + 2) // 2
+        return cls._most_components(size) * _numbers(size)
 
     @classmethod
     def unpack(cls, numbers: np.ndarray, size: int) -> Self:
@@ -148,6 +136,19 @@ class Mixture:
         roots = np.zeros((len(rows), size, size))
         roots[:, *np.tril_indices(size)] = rows[:, 1 + size :]
         return cls(rows[:, 0].copy(), rows[:, 1 : 1 + size].copy(), roots)
+
+
+def _numbers(size: int) -> int:
+    """In one component: its weight, mean and root."""
+    return (size + 1) * (size + 2) // 2
+
+
+def _key(rng: np.random.Generator) -> int:
+    return rng.bit_generator.random_raw() >> 1
+
+
+def _log_volumes(roots: np.ndarray) -> np.ndarray:
+    return np.log(np.diagonal(roots, 0, 1, 2)).sum(axis=1)
 
 
 def _local_components(
@@ -168,7 +169,7 @@ def _local_components(
         pooled = scatters.sum(axis=0) + 1e-6 * np.eye(white.shape[1])
         roots = np.linalg.cholesky((scatters + prior * pooled) / (weights + prior)[:, None, None])
         distances = ((gaps @ np.linalg.inv(roots).swapaxes(1, 2)) ** 2).sum(axis=2)
-        log_peaks = np.log(weights) - np.log(np.diagonal(roots, 0, 1, 2)).sum(axis=1)
+        log_peaks = np.log(weights) - _log_volumes(roots)
         shares = softmax(log_peaks[:, None] - distances / 2, axis=0)
     return weights / weights.sum(), means, roots
 
@@ -181,6 +182,5 @@ def _scouts(means: np.ndarray, roots: np.ndarray) -> tuple[np.ndarray, np.ndarra
     covariances = roots @ roots.swapaxes(1, 2)
     reach = np.einsum("kij,kjl,kl->ki", covariances, covariances, means)
     reach /= np.linalg.norm(np.linalg.solve(roots, reach[..., None]), axis=1) + 1e-300
-    return means + 2 * reach, np.linalg.cholesky(
-        1.3 * covariances + 3 * reach[:, :, None] * reach[:, None]
-    )
+    stretched = 1.3 * covariances + 3 * reach[:, :, None] * reach[:, None]
+    return means + 2 * reach, np.linalg.cholesky(stretched)

@@ -61,18 +61,17 @@ class Outcome(NamedTuple):
 
 def find_blocks(likelihood: Likelihood) -> list[Block]:
     """One block for everything, unless several units have parameters of their own."""
-    of_theta, owners = likelihood.owners(), np.empty(len(likelihood.parameters.discrete), int)
+    of_theta = likelihood.owners()
+    owners = np.empty(len(likelihood.parameters.discrete), int)
     for span, moved in likelihood.parameters.influence():
         readers = set(of_theta[moved]) - {UNREAD} or {UNREAD}
         owners[span] = readers.pop() if len(readers) == 1 else SHARED
     if len(set(owners[owners >= 0])) < 2:
         owners[:] = SHARED
-    groups = {int(owner): np.flatnonzero(owners == owner) for owner in np.unique(owners)} or {
-        SHARED: owners
-    }
+    groups = {owner: np.flatnonzero(owners == owner) for owner in np.unique(owners).tolist()}
     return [
         Block(part, owner, tuple(i for i in part.tolist() if i in likelihood.parameters.ranges))
-        for owner, group in groups.items()
+        for owner, group in (groups or {SHARED: owners}).items()
         for part in np.array_split(group, math.ceil(len(group) / MAX_BLOCK) or 1)
     ]
 
@@ -83,11 +82,9 @@ class Target:
     def __init__(
         self, likelihood: Likelihood, user_proposal: Callable[..., Any] | None = None
     ) -> None:
-        self.likelihood, self.parameters, self.user_proposal = (
-            likelihood,
-            likelihood.parameters,
-            user_proposal,
-        )
+        self.likelihood = likelihood
+        self.parameters = likelihood.parameters
+        self.user_proposal = user_proposal
         everything = Block(np.arange(len(self.parameters.discrete)), SHARED)
         self.blocks = [everything] if user_proposal else find_blocks(likelihood)
 
@@ -99,20 +96,16 @@ class Target:
         log_prior, log_jacobian, natural = self.parameters.constrain(position)
         if not -np.inf < log_prior < np.inf:
             return None
-        likelihood, old, theta = (
-            self.likelihood,
-            state.estimate,
-            natural if theta is None else theta,
-        )
+        likelihood, old = self.likelihood, state.estimate
+        theta = natural if theta is None else theta
         if owner == SHARED:
             seeds = likelihood.new_seeds(rng)
             if holds_seeds:
                 seeds = np.where(likelihood.is_iid, old.seeds, seeds)
             estimate = likelihood.estimate(theta, seeds, old.tuning, with_path=True)
         else:
-            estimate = likelihood.update(
-                old, theta, None if owner == UNREAD else owner, int(rng.integers(2**63))
-            )
+            unit = None if owner == UNREAD else owner
+            estimate = likelihood.update(old, theta, unit, int(rng.integers(2**63)))
         return State(position, log_prior, log_jacobian, estimate)
 
     def move(
@@ -124,17 +117,14 @@ class Target:
         rng: np.random.Generator,
     ) -> Outcome:
         """Propose θ′ and U′, and keep either both of them or the whole of the old state."""
-        if block.ranged and rng.random() < APART_SHARE:
-            position, log_ratio, independent = self._apart(state.position, block, proposal, rng)
-            theta = None
-        elif self.user_proposal is None:
-            position, theta = state.position.copy(), None
-            position[block.coordinates], log_ratio, independent = proposal.propose(
-                position[block.coordinates], rng
-            )
-        else:
+        theta, independent = None, False
+        if self.user_proposal is not None:
             position, theta, log_ratio = self._ask_user(self.user_proposal, state, rng)
-            independent = False
+        elif block.ranged and rng.random() < APART_SHARE:
+            position, log_ratio, independent = self._apart(state.position, block, proposal, rng)
+        else:
+            position, own = state.position.copy(), block.coordinates
+            position[own], log_ratio, independent = proposal.propose(position[own], rng)
         proposed = self.visit(state, position, block.owner, holds_seeds, rng, theta)
         if proposed is None:
             return Outcome(state, None, 0.0, False, independent)
@@ -143,9 +133,8 @@ class Target:
             log_ratio -= proposed.log_jacobian - state.log_jacobian
         probability = math.exp(min(log_ratio, 0.0)) if log_ratio > -np.inf else 0.0
         accepted = rng.random() < probability
-        return Outcome(
-            proposed if accepted else state, proposed, probability, accepted, independent
-        )
+        kept = proposed if accepted else state
+        return Outcome(kept, proposed, probability, accepted, independent)
 
     def _apart(
         self, old: np.ndarray, block: Block, proposal: Proposal, rng: np.random.Generator
@@ -166,9 +155,8 @@ class Target:
     ) -> tuple[np.ndarray, np.ndarray, float]:
         point = self.parameters.to_point(state.estimate.theta)
         result = proposal(dict(point), rng)
-        if not (
-            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], dict)
-        ):
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (is_pair and isinstance(result[0], dict)):
             raise TypeError(
                 "`proposal` must return a new point, as a dict, and the log of its Hastings ratio."
             )

@@ -17,7 +17,8 @@ class Points:
     """Adds the selected paths, and missing data drawn given them, each on the scale PyMC stores."""
 
     def __init__(self, likelihood: Likelihood) -> None:
-        self.likelihood, structure = likelihood, likelihood.structure
+        self.likelihood = likelihood
+        structure = likelihood.structure
         transforms = likelihood.model.rvs_to_transforms
         self.transformed = [rv for rv in structure.latents if transforms[rv] is not None]
         self.computed = [*self.transformed, *structure.imputed]
@@ -37,13 +38,10 @@ class Points:
         if self.computed:
             function, rngs = self._compute
             if rngs:  # Seeded by the state, so that the imputed values are part of it.
-                reseed_rngs(
-                    rngs,
-                    [zlib.crc32(estimate.seeds), zlib.crc32(state.position), *estimate.seeds[:1]],
-                )
-            values = function(
-                estimate.theta, *(paths[rv.name] for rv in likelihood.structure.latents)
-            )
+                digests = zlib.crc32(estimate.seeds), zlib.crc32(state.position)
+                reseed_rngs(rngs, [*digests, *estimate.seeds[:1]])
+            latents = [paths[rv.name] for rv in likelihood.structure.latents]
+            values = function(estimate.theta, *latents)
             names = [likelihood.model.rvs_to_values[rv].name for rv in self.computed]
             point |= dict(zip(names, values, strict=True))
         return point

@@ -1,4 +1,4 @@
-"""The first part of warm-up: getting to the posterior, and learning its rough shape.
+"""Climbing the posterior in one block's coordinates, and learning its rough shape on the way.
 
 None of this is a valid Markov move. It estimates again at the current θ, and follows slopes
 greedily. Steps are sized by how much they change the log posterior beside the noise of its
@@ -40,9 +40,9 @@ class Search:
         position = state.position.copy()
         position[self.block.coordinates] += step
         new = self.visit(state, position)
-        return (
-            (new, new.lp - state.lp) if new is not None and new.lp > -np.inf else (state, -np.inf)
-        )
+        if new is None or not new.lp > -np.inf:
+            return state, -np.inf
+        return new, new.lp - state.lp
 
     def _estimate_again(self, state: State) -> State:
         first, _ = self._try(state, np.zeros(self.size))
@@ -80,9 +80,8 @@ class Search:
             if stay:
                 continue
             if max(gain, other_gain) > 3 + 2 * self.noise:
-                state = (
-                    self._follow(ahead, step) if gain > other_gain else self._follow(behind, -step)
-                )
+                better, towards = (ahead, step) if gain > other_gain else (behind, -step)
+                state = self._follow(better, towards)
             elif gain > -self.rng.standard_exponential():
                 state = ahead
             yield state
@@ -90,7 +89,8 @@ class Search:
 
     def by_parabola(self, state: State) -> Generator[State, None, State]:
         """Regress on a cloud of nearby points, to turn the axes and to follow a ridge."""
-        size, (rows, columns) = self.size, np.tril_indices(self.size)
+        size = self.size
+        rows, columns = np.tril_indices(size)
         if size < 2:
             return state
         # Points come in opposite pairs, so that slope and skew cannot pass for curvature.
@@ -107,9 +107,8 @@ class Search:
         points, gains = points[usable], gains[usable] - centre
         slope = np.linalg.lstsq(points, (gains[:, 0] - gains[:, 1]) / 2)[0]
         curvature = np.zeros((size, size))
-        curvature[rows, columns] = np.linalg.lstsq(
-            points[:, rows] * points[:, columns], -gains.sum(axis=1)
-        )[0]
+        products = points[:, rows] * points[:, columns]
+        curvature[rows, columns] = np.linalg.lstsq(products, -gains.sum(axis=1))[0]
         values, directions = np.linalg.eigh((curvature + curvature.T) / 2)
         self.settled &= bool(values.min() > 0.1)
         values = np.clip(abs(values), 0.04, 100)

@@ -39,17 +39,16 @@ def first_state(
     is_default = np.isclose(given, parameters.default_position, rtol=1e-9, atol=0)
     if not is_default.any() and fallback.lp > -np.inf:
         return fallback
-    steps, spent = sum(len(f.system.plan.moves) for f in likelihood.filters), 0
+    steps = sum(len(f.system.plan.moves) for f in likelihood.filters)
+    spent = 0
     found = []
     for attempt in range(ATTEMPTS):
         if attempt % 10 == 9 and particles is None:
             count = min(2 * count, MOST_PARTICLES)
-        reach = (
-            (is_default | (attempt >= ATTEMPTS // 4)) * width * 2.0 ** rng.uniform(0, attempt / 25)
-        )
-        position = _jitter(
-            parameters, given, reach * rng.uniform(-1, 1, len(given)), 2 + width + attempt / 4
-        )
+        may_move = is_default | (attempt >= ATTEMPTS // 4)
+        reach = width * 2.0 ** rng.uniform(0, attempt / 25)
+        offsets = may_move * reach * rng.uniform(-1, 1, len(given))
+        position = _jitter(parameters, given, offsets, 2 + width + attempt / 4)
         state = _state(likelihood, position, likelihood.plain(count), rng)
         if state is not None and state.lp > -np.inf:
             found.append(state)
@@ -76,12 +75,8 @@ def _state(
     log_prior, log_jacobian, theta = likelihood.parameters.constrain(position)
     if not np.isfinite(log_prior):
         return None
-    return State(
-        position,
-        log_prior,
-        log_jacobian,
-        likelihood.estimate(theta, likelihood.new_seeds(rng), tuning, True),
-    )
+    estimate = likelihood.estimate(theta, likelihood.new_seeds(rng), tuning, with_path=True)
+    return State(position, log_prior, log_jacobian, estimate)
 
 
 def _jitter(

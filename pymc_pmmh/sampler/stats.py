@@ -24,10 +24,13 @@ def _is_one_series(likelihood: Likelihood) -> bool:
     return likelihood.units == 1 and bool(likelihood.filters)
 
 
+def _packed_sizes(target: Target) -> list[int]:
+    return [Proposal.packed_size(len(block.coordinates)) for block in target.blocks]
+
+
 def declare(target: Target) -> dict[str, tuple[Any, list[int]]]:
     """The type and shape of each stat."""
     likelihood, size = target.likelihood, target.parameters.size
-    proposals = sum(Proposal.packed_size(len(block.coordinates)) for block in target.blocks)
     return {
         "log_z_hat": (np.float64, []),
         "lp": (np.float64, []),
@@ -41,8 +44,9 @@ def declare(target: Target) -> dict[str, tuple[Any, list[int]]]:
         "invalid": (np.int64, []),
         "moves": (np.int64, []),
         "position": (np.float64, [len(target.parameters.discrete) or 1]),
-        "proposal_tuning": (np.float64, [1 + proposals]),
+        "proposal_tuning": (np.float64, [1 + sum(_packed_sizes(target))]),
         "has_proposal": (np.bool_, []),
+        "has_guide": (np.bool_, []),
         "data_checksum": (np.int64, []),
         "warning": (SamplerWarning, []),
     }
@@ -50,7 +54,8 @@ def declare(target: Target) -> dict[str, tuple[Any, list[int]]]:
 
 def of_state(likelihood: Likelihood, state: State) -> dict[str, Any]:
     estimate = state.estimate
-    tuning, blank = estimate.tuning[: len(likelihood.filters)], np.zeros(len(estimate.theta))
+    tuning = estimate.tuning[: len(likelihood.filters)]
+    blank = np.zeros(len(estimate.theta))
     # For each filter: its particle count, whether it has a learnt guide, and the θ of that guide.
     packed = [[n, guide is not None, *(guide.theta if guide else blank)] for n, guide, _ in tuning]
     return {
@@ -66,15 +71,19 @@ def of_state(likelihood: Likelihood, state: State) -> dict[str, Any]:
 
 
 def of_kernel(target: Target, kernel: Kernel) -> dict[str, Any]:
-    size = declare(target)["proposal_tuning"][1][0]
-    packed = np.concatenate(
-        [[kernel.holds_seeds], *(proposal.pack() for proposal in kernel.proposals)]
-    )
+    proposals = [proposal.pack() for proposal in kernel.proposals]
+    # The search has none yet.
+    packed = np.concatenate(proposals) if proposals else np.zeros(sum(_packed_sizes(target)))
     return {
         "has_proposal": target.user_proposal is not None,
+        "has_guide": target.likelihood.has_guide,
         "moves": kernel.moves,
-        "proposal_tuning": np.pad(packed, (0, size - len(packed))),
+        "proposal_tuning": np.r_[kernel.holds_seeds, packed],
     }
+
+
+def read_holds_seeds(stats: Stats) -> bool:
+    return bool(stats["proposal_tuning"][0])
 
 
 def read_theta(likelihood: Likelihood, stats: Stats) -> np.ndarray:
@@ -93,25 +102,21 @@ def read_tuning(likelihood: Likelihood, stats: Stats) -> Tuning:
 
 def read_estimate(likelihood: Likelihood, stats: Stats, tuning: Tuning | None = None) -> Estimate:
     """The estimate that a draw held. Filters run again from their seeds; a black box does not."""
-    theta, tuning = read_theta(likelihood, stats), tuning or read_tuning(likelihood, stats)
+    theta = read_theta(likelihood, stats)
+    tuning = tuning or read_tuning(likelihood, stats)
     seeds = np.array(stats["u_seed"], np.int64).ravel()[: likelihood.units]
     if likelihood.filters or not likelihood.estimators:
         return likelihood.estimate(theta, seeds, tuning, with_path=True)
     exact, log_z = likelihood.exact(theta), float(stats["log_z_hat"])
-    return Estimate(
-        theta, seeds, tuning, exact, (Factors(np.array([log_z - exact]), seeds * 0, None),), log_z
-    )
+    factors = Factors(np.array([log_z - exact]), seeds * 0, None)
+    return Estimate(theta, seeds, tuning, exact, (factors,), log_z)
 
 
 def read_chain(target: Target, stats: Stats) -> tuple[State, Kernel]:
     position = np.array(stats["position"], float)[: len(target.parameters.discrete)]
     log_prior, log_jacobian, _ = target.parameters.constrain(position)
-    sizes, numbers = (
-        [len(block.coordinates) for block in target.blocks],
-        np.array(stats["proposal_tuning"]),
-    )
-    packed = np.split(numbers[1:], np.cumsum([Proposal.packed_size(size) for size in sizes])[:-1])
-    kernel = Kernel(
-        tuple(map(Proposal.unpack, packed, sizes)), int(stats["moves"]), bool(numbers[0])
-    )
-    return State(position, log_prior, log_jacobian, read_estimate(target.likelihood, stats)), kernel
+    state = State(position, log_prior, log_jacobian, read_estimate(target.likelihood, stats))
+    packed = np.split(np.array(stats["proposal_tuning"])[1:], np.cumsum(_packed_sizes(target))[:-1])
+    sizes = [len(block.coordinates) for block in target.blocks]
+    proposals = tuple(map(Proposal.unpack, packed, sizes))
+    return state, Kernel(proposals, int(stats["moves"]), read_holds_seeds(stats))

@@ -16,8 +16,9 @@ from pymc_pmmh.graph.structure import data_checksum, variable_names
 from pymc_pmmh.sampler import stats
 from pymc_pmmh.sampler.chain import Chain
 from pymc_pmmh.sampler.moves import Target
+from pymc_pmmh.sampler.pilot import Options, Pilot
 from pymc_pmmh.sampler.points import Points
-from pymc_pmmh.sampler.warmup import Options
+from pymc_pmmh.sampler.warmup import WarmUp
 
 ALONE = (
     "PMMH must move every parameter, with no other step beside it: the estimate of the likelihood "
@@ -82,15 +83,14 @@ class PMMH(BlockedStep):
     ) -> None:
         self.model = pm.modelcontext(model)
         particles = None if num_particles == "auto" else check_count(num_particles, "num_particles")
-        moves = (
-            None
-            if moves_per_draw == "auto"
-            else check_count(moves_per_draw, "moves_per_draw", 10**5)
-        )
+        moves = None
+        if moves_per_draw != "auto":
+            moves = check_count(moves_per_draw, "moves_per_draw", 10**5)
         if proposal is not None and not callable(proposal):
             raise TypeError("`proposal` must be a function `proposal(point, rng)`.")
         textbook = particles is not None and guide is None and moves == 1
-        self.options, self.proposal = Options(particles, moves, textbook), proposal
+        self.options = Options(particles, moves, textbook)
+        self.proposal = proposal
         self.source = LikelihoodSource(self.model, latent, guide, estimator)
         self.vars = self.model.value_vars
         if vars is not None:
@@ -98,21 +98,20 @@ class PMMH(BlockedStep):
             pairs = zip(parameters.rvs, parameters.value_vars, strict=True)
             if left_out := [rv.name for rv, value in pairs if not named & {rv.name, value.name}]:
                 raise ValueError(f"`vars` leaves out {left_out}. {ALONE}")
-        self.rng, self.tune = np.random.default_rng(), True
+        self.rng = np.random.default_rng()
+        self.tune = True
         self.resume_from: Sequence[dict[str, Any]] = ()
         """For each chain, the stats of a draw from which to go on."""
         self._returned: dict[str, bytes] = {}
         self._prepared: tuple[Target, Points, int] | None = None
-        self._tune_draws, self.checkpoint = self.default_tune_steps, None
+        self._tune_draws = self.default_tune_steps
+        self.checkpoint = None
 
     def _prepare(self) -> tuple[Target, Points, int]:
         likelihood = self.source.current()
         if self._prepared is None or self._prepared[0].likelihood is not likelihood:
-            self._prepared = (
-                Target(likelihood, self.proposal),
-                Points(likelihood),
-                data_checksum(self.model),
-            )
+            target = Target(likelihood, self.proposal)
+            self._prepared = target, Points(likelihood), data_checksum(self.model)
         return self._prepared
 
     def __getstate__(self) -> dict[str, Any]:
@@ -151,19 +150,19 @@ class PMMH(BlockedStep):
         seed: Any = self.rng.bit_generator.seed_seq
         self.checkpoint = self.resume_from[seed.spawn_key[-1]] if self.resume_from else None
 
+    def _new_chain(self, point: dict[str, np.ndarray]) -> Chain:
+        target, points, self._checksum = self._prepare()
+        if self._checkpoint is not None:
+            return Chain(target, points, *stats.read_chain(target, self._checkpoint), None)
+        pilot = Pilot(target, target.parameters.from_values(point), self.options, self.rng)
+        warm_up = WarmUp(pilot, self._tune_draws * self.tune)
+        return Chain(target, points, pilot.state, warm_up.kernel, warm_up)
+
     def step(
         self, point: dict[str, np.ndarray]
     ) -> tuple[dict[str, np.ndarray], list[dict[str, Any]]]:
         if self._chain is None:
-            target, points, self._checksum = self._prepare()
-            if self._checkpoint is None:
-                position = target.parameters.from_values(point)
-                tune = self._tune_draws * self.tune
-                self._chain = Chain.start(target, points, position, self.options, tune, self.rng)
-            else:
-                self._chain = Chain(
-                    target, points, *stats.read_chain(target, self._checkpoint), None
-                )
+            self._chain = self._new_chain(point)
         elif any(point[name].tobytes() != value for name, value in self._returned.items()):
             raise ValueError(f"Another step has changed the point. {ALONE}")
         values, draw_stats = self._chain.draw(self.tune, self.rng)

@@ -20,7 +20,8 @@ def is_invalid(outcome: Outcome) -> bool:
 class Watch:
     def __init__(self, likelihood: Likelihood, blocks: int) -> None:
         self.likelihood = likelihood
-        self.rejections, self.next_look = [0] * blocks, SUSPECT
+        self.rejections = [0] * blocks
+        self.next_look = SUSPECT
         self.told_of_nan = self.told_of_sticking = False
 
     def message(self, outcomes: Sequence[Outcome], tuning: bool) -> str:
@@ -38,7 +39,9 @@ class Watch:
             for number, outcome in enumerate(outcomes):
                 block = number % len(self.rejections)
                 self.rejections[block] = 0 if outcome.accepted else self.rejections[block] + 1
-            if (longest := max(self.rejections)) >= self.next_look:
+            # A stay of a few draws does no harm, however many moves each has.
+            sweeps = len(outcomes) // len(self.rejections)
+            if (longest := max(self.rejections)) >= max(self.next_look, min(20 * sweeps, STUCK)):
                 self.next_look = min(2 * longest, STUCK)
                 messages.append(self._sticking(outcomes[-1].state.estimate, longest))
                 self.told_of_sticking = bool(messages[-1])

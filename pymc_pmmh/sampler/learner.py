@@ -1,4 +1,4 @@
-"""A stretch of warm-up that samples, and then fits each block's proposal to its draws."""
+"""Adapting one block's proposal: its step during a window of warm-up, and the rest after it."""
 
 import math
 from dataclasses import replace
@@ -21,7 +21,9 @@ class Learner:
 
     def __init__(self, block: Block, proposal: Proposal, widening: float) -> None:
         """A fit that is too wide mends much sooner than one too narrow, hence the `widening`."""
-        self.block, self.step, self.fit = block, proposal.step, proposal.fit
+        self.block = block
+        self.step = proposal.step
+        self.fit = proposal.fit
         self.proposal = replace(proposal.widened(widening), share=min(proposal.share, MOST_SHARE))
         self.accepted = self.rejections = 0
         # For the walk and for independent draws: moves made, and expected squared distance gone.
@@ -32,18 +34,13 @@ class Learner:
         self.accepted += outcome.accepted
         self.rejections = 0 if outcome.accepted else self.rejections + 1
         if outcome.proposed is not None and outcome.probability:
-            old, new = (
-                state.position[self.block.coordinates] for state in (before, outcome.proposed)
-            )
-            jump = self.proposal.fit.whiteners[0].dot(
-                self.proposal.straightened(new) - self.proposal.straightened(old)
-            )
+            old = self.proposal.straightened(before.position[self.block.coordinates])
+            new = self.proposal.straightened(outcome.proposed.position[self.block.coordinates])
+            jump = self.proposal.fit.whiteners[0].dot(new - old)
             self.gone[outcome.independent] += outcome.probability * jump.dot(jump)
         if not outcome.independent:
-            step = self.step * math.exp(
-                (outcome.probability - ACCEPTANCE) / math.sqrt(10 + self.tried[0])
-            )
-            self.step = min(max(step, SHORTEST_STEP), 3.0)
+            push = (outcome.probability - ACCEPTANCE) / math.sqrt(10 + self.tried[0])
+            self.step = min(max(self.step * math.exp(push), SHORTEST_STEP), 3.0)
             if self.tried[0] % 10 == 0:
                 self.proposal = replace(self.proposal, step=self.step)
 
@@ -55,9 +52,8 @@ class Learner:
         if min(self.tried) >= 5:
             walk, independent = np.array(self.gone) / self.tried
             # A poor fit leaves corners that only the walk gets out of, however far the rest jump.
-            most = min(
-                0.6 + independent / (3 * draws.shape[1]), 0.75 if self.proposal.bend else 0.92
-            )
+            ceiling = 0.75 if self.proposal.bend else 0.92
+            most = min(0.6 + independent / (3 * self.fit.size), ceiling)
             share = float(np.clip(independent**2 / (walk**2 + independent**2 + 1e-300), 0.1, most))
         proposal = replace(self.proposal, fit=self.fit).refit(draws)
         return replace(proposal, share=0.0 if random_walk_only else share)
