@@ -107,8 +107,10 @@ def test_tilted_counts_give_the_posterior(immigration_and_death):
     assert_marginal(idata.posterior.rate, grid, weights)
 
 
-@pytest.mark.parametrize("length", [5, 32], ids=["defended", "undefended"])
-def test_a_bad_twist_is_still_unbiased(length):
+@pytest.mark.parametrize(
+    ("length", "steepness"), [(5, 1), (4, 30), (32, 1)], ids=["defended", "doubted", "undefended"]
+)
+def test_a_bad_twist_is_still_unbiased(length, steepness):
     with pm.Model() as model:
         x = MarkovProcess(
             "x", pm.Normal.dist(), lambda x: pm.Normal.dist(0.8 * x, 0.5), shape=length
@@ -120,6 +122,7 @@ def test_a_bad_twist_is_still_unbiased(length):
     run = likelihood.filters[0].start(theta, Settings(16, Reference(theta, good.reference.moments)))
     # Scramble q, Q, v and V: the outlook and the steering.
     run.twist.coefficients[:, 3:7] *= np.random.default_rng(0).uniform(-1, 2, (length, 4))
+    run.twist.coefficients[:, 4] = steepness * abs(run.twist.coefficients[:, 4])
 
     def loglik(point, random_seed):
         return run.estimate(np.array([random_seed]), range(1), False).log_z[0]

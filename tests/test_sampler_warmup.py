@@ -56,6 +56,7 @@ def test_a_thin_ridge_is_followed_round_its_corner(seed):
     grid = np.linspace(0, 1, 2001)[1:]
     density = stats.norm(1.5, np.hypot(1, 0.02)).pdf(0.8 - np.log(grid))
     assert_mean(idata.posterior.share > 0.8, density[grid > 0.8].sum() / density.sum(), 0.1)
+    assert idata.sample_stats.accepted.mean() > 0.35, "the proposal has not followed the ridge"
 
 
 @settings(derandomize=True, deadline=None, max_examples=12)
@@ -74,7 +75,7 @@ def test_a_bend_straightens_a_ridge_that_no_coordinate_runs_along(seed, size):
 
 def test_a_guide_leaves_no_mode_of_a_chaotic_path_to_rare_huge_estimates():
     """The Ricker map folds, so two pasts explain a count. A chain sticks at a huge estimate."""
-    rng, x, y = np.random.default_rng(1), 2.0, []
+    rng, x, y = np.random.default_rng(3), 2.0, []
     for _ in range(100):
         x += 3.8 - np.exp(x) + 0.3 * rng.normal()
         y.append(rng.poisson(10 * np.exp(x)))
@@ -87,6 +88,7 @@ def test_a_guide_leaves_no_mode_of_a_chaotic_path_to_rare_huge_estimates():
     loglik = compile_likelihood(model, num_particles=32, guide="auto")
     log_z = np.array([loglik({}, random_seed=seed) for seed in range(30_000)])
     assert log_z.max() - np.median(log_z) < 3
+    assert log_z.var() < 0.3, "stray particles have taken over"
 
 
 def test_a_guide_that_sees_one_of_two_modes_is_dropped_or_harmless():

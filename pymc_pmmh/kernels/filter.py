@@ -90,14 +90,20 @@ def _has_live_nan(frame: np.ndarray, size: int) -> bool:
 
 @inline
 def _doubt_outlook(penalties: np.ndarray, scores: np.ndarray, most: float) -> None:
-    """Cap each penalty at `most` above the least. A stray particle may have found another mode."""
-    least = penalties[0]
+    """Let a stray particle live on, as it may have found another mode, but not take over.
+
+    Its penalty is cut to `most` above the least, as far as it then has a fifth of the offspring
+    or so.
+    """
+    least, best = penalties[0], scores[0]
     for i in range(penalties.size):
-        least = min(least, penalties[i])
+        least, best = min(least, penalties[i]), max(best, scores[i])
+    ceiling = best + log(penalties.size / 4)
     for i in range(penalties.size):
-        excess = max(penalties[i] - least - most, 0.0)
-        penalties[i] -= excess
-        scores[i] += excess
+        relief = min(penalties[i] - least - most, ceiling - scores[i])
+        if relief > 0.0:
+            penalties[i] -= relief
+            scores[i] += relief
 
 
 @routine
