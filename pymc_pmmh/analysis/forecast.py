@@ -20,8 +20,8 @@ from pymc_pmmh.estimators.run import UNTWISTED, Run
 from pymc_pmmh.graph.observations import declared_name
 from pymc_pmmh.graph.structure import dims_in_fit
 from pymc_pmmh.graph.system import System
+from pymc_pmmh.process.graphs import copied, in_order, rebuild
 from pymc_pmmh.process.schedule import check_times
-from pymc_pmmh.process.tracing import copied, in_order, rebuild
 
 type Predictions = dict[str, tuple[tuple[str, ...], np.ndarray]]
 """By name, a variable's dims, and its values with a first axis of draws."""

@@ -13,7 +13,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from pymc_pmmh.process.tracing import is_draw, rebuild
+from pymc_pmmh.process.graphs import is_draw, rebuild
 from pymc_pmmh.process.values import Values
 
 

@@ -15,7 +15,7 @@ from pymc_pmmh.analysis.diagnose import filter_health, noise_at_draws
 from pymc_pmmh.analysis.fit import Fit
 from pymc_pmmh.graph.observations import Term
 from pymc_pmmh.graph.structure import variable_names
-from pymc_pmmh.process.tracing import rebuild
+from pymc_pmmh.process.graphs import rebuild
 from pymc_pmmh.process.values import Values
 
 PAST, FUTURE, DATA = "#1f77b4", "#e8751a", "#333333"

@@ -17,7 +17,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_pmmh.graph import truncated
 from pymc_pmmh.graph.rewrites import draws_in_a_loop, open_nested
-from pymc_pmmh.process.tracing import rebuild
+from pymc_pmmh.process.graphs import rebuild
 from pymc_pmmh.process.values import Values
 
 type Shape = tuple[int, ...]

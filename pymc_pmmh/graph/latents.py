@@ -18,9 +18,10 @@ from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, Ran
 from pytensor.graph.basic import Variable
 
 from pymc_pmmh.process.density import step_density
+from pymc_pmmh.process.graphs import detached, is_draw, rebuild, substitute
 from pymc_pmmh.process.op import Dynamics, MarkovProcessRV
 from pymc_pmmh.process.schedule import new_clock
-from pymc_pmmh.process.tracing import detached, is_draw, rebuild, substitute, trace_step
+from pymc_pmmh.process.tracing import trace_step
 from pymc_pmmh.process.values import Values
 
 type StandIns = Mapping[Variable, Variable]

@@ -16,8 +16,8 @@ from pymc_pmmh.graph.expressions import Expr, fold, load, ordered, switch
 from pymc_pmmh.graph.latents import Latent
 from pymc_pmmh.graph.rewrites import prepare
 from pymc_pmmh.graph.scalariser import Scalariser
+from pymc_pmmh.process.graphs import draws_in, substitute
 from pymc_pmmh.process.schedule import Clock, schedule
-from pymc_pmmh.process.tracing import draws_in, substitute
 from pymc_pmmh.process.values import Values
 
 

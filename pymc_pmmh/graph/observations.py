@@ -16,7 +16,7 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_pmmh.graph import partial_rows, truncated
-from pymc_pmmh.process.tracing import detached
+from pymc_pmmh.process.graphs import detached
 from pymc_pmmh.process.values import Values
 
 

@@ -13,7 +13,7 @@ from pymc.distributions.transforms import _default_transform
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_pmmh.process.tracing import detached, in_order, rebuild, substitute
+from pymc_pmmh.process.graphs import detached, in_order, rebuild, substitute
 from pymc_pmmh.process.values import Values
 
 MAX_PARAMETERS = 1_000

@@ -17,7 +17,7 @@ from pytensor.tensor.linalg.solvers.core import SolveBase
 from pytensor.tensor.math import All
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
-from pymc_pmmh.process.tracing import copied, is_draw, rebuild
+from pymc_pmmh.process.graphs import copied, is_draw, rebuild
 from pymc_pmmh.process.values import Values
 
 

@@ -25,7 +25,7 @@ from pymc_pmmh.graph.dependence import Dependence, Depends, is_random, not_rngs
 from pymc_pmmh.graph.draws import Draw
 from pymc_pmmh.graph.environment import Environment
 from pymc_pmmh.graph.expressions import Expr, Level, apply, choose, constant, load, switch
-from pymc_pmmh.process.tracing import substitute
+from pymc_pmmh.process.graphs import substitute
 
 type Flat = np.ndarray
 type Reader = Callable[[Flat], Expr]

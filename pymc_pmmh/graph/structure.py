@@ -22,9 +22,10 @@ from pymc_pmmh.graph.observations import (
     split_sums,
 )
 from pymc_pmmh.graph.parameters import Parameters, has_custom_transform
+from pymc_pmmh.process.graphs import detached, in_order, rebuild
 from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.schedule import check_times
-from pymc_pmmh.process.tracing import States, detached, in_order, rebuild
+from pymc_pmmh.process.tracing import States
 from pymc_pmmh.process.values import Values
 
 

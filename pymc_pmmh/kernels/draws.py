@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_pmmh.kernels.elementary import exp, log, log1p, stirling_error
+from pymc_pmmh.kernels.elementary import exp, log, log1p, small_log1p, stirling_error
 from pymc_pmmh.kernels.native import (
     LANES,
     VECTOR,
@@ -193,7 +193,7 @@ def binomial(out: Any, n: Any, p: Any, count: int, key: int) -> None:
         any_large |= np.int64(valid & large)
     if any_small:
         for i in range(count):  # Short loops overlap their iterations.
-            mass[i] = n[i] * log1p(-rare[i])
+            mass[i] = n[i] * small_log1p(-rare[i])
         for i in range(count):
             mass[i] = where(out[i] == 0.0, exp(mass[i]), 0.0)
             fall[i] = rare[i] / (1.0 - rare[i])

@@ -97,16 +97,20 @@ def log1p(x: float) -> float:
 
 
 @inline
+def small_log1p(x: float) -> float:
+    """log1p(x) from -1/2 to 1, at half the cost."""
+    s = x / (2.0 + x)
+    return x - s * (x - s * s * polynomial(s * s, WIDE_ATANH_SERIES))
+
+
+@inline
 def log1mexp(x: float) -> float:
-    return where(x < -math.log(2), log1p(-exp(x)), log(-expm1(x)))
+    return where(x < -math.log(2), small_log1p(-exp(x)), log(-expm1(x)))
 
 
 @inline
 def softplus(x: float) -> float:
-    small = exp(-abs(x))
-    s = small / (2.0 + small)
-    rest = small - s * (small - s * s * polynomial(s * s, WIDE_ATANH_SERIES))
-    return where(x > 0.0, x, 0.0) + rest
+    return where(x > 0.0, x, 0.0) + small_log1p(exp(-abs(x)))
 
 
 @inline

@@ -11,9 +11,10 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import apply_ancestors
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
 
+from pymc_pmmh.process.graphs import draws_in
 from pymc_pmmh.process.op import Dynamics, make_paths
 from pymc_pmmh.process.schedule import Clock, as_times, check_steps, check_times, new_clock
-from pymc_pmmh.process.tracing import Keys, States, as_state, call_with_clock, draws_in, trace_step
+from pymc_pmmh.process.tracing import Keys, States, as_state, call_with_clock, trace_step
 from pymc_pmmh.process.values import Values
 
 type Dims = str | Sequence[str] | None

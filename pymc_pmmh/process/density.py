@@ -18,7 +18,7 @@ from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import SpecifyShape
 
-from pymc_pmmh.process.tracing import draws_in, is_draw
+from pymc_pmmh.process.graphs import draws_in, is_draw
 
 SHIFTS = (ps.Add, ps.Sub, ps.Neg)
 SCALINGS = (ps.Mul, ps.TrueDiv, ps.Exp)

@@ -15,8 +15,9 @@ from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.type import RandomType
 
 from pymc_pmmh.process.density import NoDensity, step_density
+from pymc_pmmh.process.graphs import draws_in, substitute, without_draws
 from pymc_pmmh.process.schedule import Clock, schedule
-from pymc_pmmh.process.tracing import Keys, draws_in, substitute, without_draws
+from pymc_pmmh.process.tracing import Keys
 
 
 @dataclass(frozen=True)

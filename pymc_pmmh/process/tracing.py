@@ -3,7 +3,7 @@
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Number
 from types import SimpleNamespace
@@ -12,12 +12,10 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, support_point
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.op import RandomVariable
 
+from pymc_pmmh.process.graphs import draws_in
 from pymc_pmmh.process.schedule import Clock
 
 type Keys = tuple[str, ...] | None
@@ -31,72 +29,6 @@ class States(SimpleNamespace):
 
     def __getitem__(self, key: str) -> TensorVariable:
         return getattr(self, key)
-
-
-def is_draw(variable: Variable) -> bool:
-    return (
-        isinstance(variable, TensorVariable)
-        and variable.owner is not None
-        and isinstance(variable.owner.op, RandomVariable | SymbolicRandomVariable)
-    )
-
-
-def draws_in(outputs: Iterable[Variable], blockers: Iterable[Variable] = ()) -> list[Variable]:
-    blockers = set(blockers)
-    return [v for v in ancestors(outputs, blockers) if is_draw(v) and v not in blockers]
-
-
-def without_draws(outputs: Sequence[Variable]) -> list[Variable]:
-    """The same graphs, with a typical value for each draw."""
-    outputs = list(outputs)
-    while draws := draws_in(outputs):
-        draw = draws[0]
-        try:
-            typical = support_point(draw)
-        except NotImplementedError:
-            typical = pt.zeros(tuple(draw.shape.eval(mode="FAST_COMPILE")), draw.dtype)
-        outputs = substitute(outputs, {draw: typical})
-    return outputs
-
-
-def rebuild(
-    outputs: Sequence[Variable],
-    values: Mapping[Variable, Variable],
-    rule: Callable[[Apply], Sequence[Variable] | None] = lambda node: None,
-) -> list[Variable]:
-    """Copy graphs with some variables replaced, and with each node as `rule` would have it.
-
-    What does not change is not copied, so model variables keep their identity.
-    """
-    new = dict(values)
-    for old in toposort(outputs, blockers=values):
-        inputs = [new.get(variable, variable) for variable in old.inputs]
-        node = old if inputs == old.inputs else old.clone_with_new_inputs(inputs, strict=False)
-        for before, after in zip(old.outputs, rule(node) or node.outputs, strict=True):
-            new.setdefault(before, after)
-    return [new.get(output, output) for output in outputs]
-
-
-def copied(outputs: Sequence[Variable]) -> list[Variable]:
-    """Graphs on the same inputs that may be changed in place."""
-    return rebuild(outputs, {}, lambda node: node.clone().outputs)
-
-
-def substitute(outputs: Sequence[Variable], values: Mapping[Variable, Any]) -> list[Variable]:
-    """Replace variables by others, which are first given the same type."""
-    return rebuild(outputs, {old: old.type.filter_variable(new) for old, new in values.items()})
-
-
-def detached(rv: Variable, stand_ins: Mapping[Variable, Variable]) -> Variable:
-    """A model variable's distribution, with stand-ins for the model variables that it reads."""
-    inputs = rebuild(rv.owner.inputs, stand_ins)
-    return rv.owner.clone_with_new_inputs(inputs, strict=False).outputs[rv.index]
-
-
-def in_order(variables: Sequence[Variable]) -> list[Variable]:
-    """The variables, each after those that it depends on."""
-    wanted = set(variables)
-    return [output for node in toposort(variables) for output in node.outputs if output in wanted]
 
 
 def as_state(value: Any, demand: str) -> TensorVariable:

@@ -9,7 +9,7 @@ import numpy as np
 from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
 
 from pymc_pmmh.estimators.likelihood import Likelihood
-from pymc_pmmh.process.tracing import copied
+from pymc_pmmh.process.graphs import copied
 from pymc_pmmh.sampler.moves import State
 
 
