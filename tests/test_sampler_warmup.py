@@ -143,3 +143,16 @@ def test_each_kind_of_proposal_leaves_its_target_unchanged(share):
     for power in (1, 2):
         change = accept * (moved**power - before**power)
         assert (abs(change.mean(axis=0)) < 4 * change.std(axis=0) / 200).all()
+
+
+def test_chains_arrive_though_covariates_are_large_and_uncentred():
+    """A jitter of one in such a coefficient would put the rate out by a factor of e**40."""
+    rng = np.random.default_rng(0)
+    covariates = 40 + 10 * rng.normal(size=(30, 6))
+    with pm.Model() as model:
+        slopes, sigma = pm.Normal("slopes", shape=6), pm.HalfNormal("sigma", 0.5)
+        x = MarkovProcess("x", 0.0, lambda x: pm.Normal.dist(0.7 * x, sigma), shape=30)
+        rate = pt.exp(pm.Normal("level", 0, 10) + covariates @ slopes + x)
+        pm.Poisson("y", rate, observed=(y := rng.poisson(20, 30)))
+    idata = sample(model, 1, chains=4, tune=30, num_particles=64, moves_per_draw=1)
+    assert idata.sample_stats.log_z_hat.min() > stats.poisson(20).logpmf(y).sum() - 20

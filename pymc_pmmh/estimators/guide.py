@@ -34,7 +34,7 @@ def learn_reference(estimator: Filter, theta: np.ndarray) -> Reference | None:
         # The path of a filter that has lost the data says nothing of where the state was.
         kept = runs[: max((levels > levels[0] - 5 * system.units).sum(), 4)]
         reference = learnt = Reference(theta, _moments(system, np.array([f.lineage for f in kept])))
-        if round_ and levels.var() < 0.5 + 0.1 * system.units:
+        if round_ and np.ptp(levels) < 1e100 and levels.var() < 0.5 + 0.1 * system.units:
             break
     return learnt
 

@@ -53,7 +53,8 @@ def first_state(
         if state is not None and state.lp > -np.inf:
             found.append(state)
         if len(found) == CANDIDATES or (found and attempt >= 20):
-            return max(found, key=lambda state: state.lp)
+            best = max(found, key=lambda state: state.lp)
+            return _reined_in(likelihood, best, fallback, 100 * width**2, rng)
         if attempt >= 20 and fallback.lp > -np.inf:
             return fallback
         if (spent := spent + steps * count) > SEARCH_BUDGET:
@@ -77,6 +78,18 @@ def _state(
         return None
     estimate = likelihood.estimate(theta, likelihood.new_seeds(rng), tuning, with_path=True)
     return State(position, log_prior, log_jacobian, estimate)
+
+
+def _reined_in(
+    likelihood: Likelihood, state: State, home: State, most_loss: float, rng: np.random.Generator
+) -> State:
+    """Shorten a jitter that costs much likelihood, as on the coefficient of a large covariate."""
+    for _ in range(10):
+        if state.lp > home.lp - most_loss:
+            return state
+        position = home.position + (state.position - home.position) / 4
+        state = _state(likelihood, position, state.estimate.tuning, rng) or home
+    return home
 
 
 def _jitter(
