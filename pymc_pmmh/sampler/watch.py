@@ -57,7 +57,7 @@ class Watch:
                 return (
                     f"{opening} With {settings.particles} particles of {estimator.name}, log Ẑ "
                     f"has a variance of {noise:.1f} here, and about 1 is needed. Use "
-                    f'`num_particles={round_up(settings.particles * noise)}` or more.'
+                    f"`num_particles={round_up(settings.particles * noise)}` or more."
                 )
         if rejections < STUCK:
             return ""
