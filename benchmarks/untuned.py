@@ -130,8 +130,9 @@ if __name__ == "__main__":
         with pm.Model() as model:
             declare(np.random.default_rng(1))
         compile_for(model)
-        ours = fit(model)
-        rate, count = textbook.ess_per_second(model, ours.idata, seconds=6)
+        ours = sorted((fit(model, seed) for seed in range(3)), key=lambda result: result.rate)[1]
+        # A short run of a noisy walk meets too few of its long stays, and overstates its ESS.
+        rate, count = textbook.ess_per_second(model, ours.idata, seconds=20)
         stats = ours.idata.sample_stats.isel(draw=-1)
         print(
             f"{declare.__name__:20} ours {ours.rate:.0f}/s ({ours.seconds:.0f} s, "

@@ -40,12 +40,13 @@ class History:
     def latest(self, share: float) -> np.ndarray:
         return np.vstack(self._positions)[int((1 - share) * len(self)) :]
 
-    def verdict(self, variance: float) -> Verdict:
+    def verdict(self, variance: float, walks_only: bool) -> Verdict:
         """`variance` is that of log Ẑ, as far as it is known."""
         draws, proposals = self.latest(0.5), self.fits[len(self)]
         moves = max([1 / self._acceptance, *(len(draws) / effective_sizes(draws))])
-        # On a Gaussian this is about 1, whatever the size and the noise.
-        slowness = moves / (2 + max(p.fit.size for p in proposals)) / (1 + min(variance, 2) / 2)
+        size = max(proposal.fit.size for proposal in proposals)
+        on_a_gaussian = (2 + size) * (1 + min(variance, 2) / 2) * (3 if walks_only else 1)
+        slowness = moves / on_a_gaussian
         hard = slowness > 2 or any(p.bend and p.bend.gain > CURVED for p in proposals)
         # A chain on a straight stretch of a ridge can seem to mix well.
         doubtful = slowness > 1.4 or self._has_bent() or any(map(_is_thin, proposals))

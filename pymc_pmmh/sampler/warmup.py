@@ -83,6 +83,7 @@ class WarmUp:
         for share, widening in FIRST_WINDOWS:
             yield from self._window(math.ceil(share * self._planned), history, widening)
         shortest = len(history)
+        walks_only = self.pilot.options.random_walk_only
         retune_at = 0
         while True:
             if len(history) >= retune_at:
@@ -90,7 +91,7 @@ class WarmUp:
                 self._retune(history.latest(0.5))
             widening = 1.2 if len(history) > shortest else 1.1
             yield from self._window(max(shortest, len(history) // 6), history, widening)
-            needed, hard, samples = history.verdict(self.pilot.tuner.variance)
+            needed, hard, samples = history.verdict(self.pilot.tuner.variance, walks_only)
             if len(history) >= min(needed * samples, MAX_MOVES / 3) * self.tune:
                 break
             if hard:  # The guide may be what holds the chain, or this may be a local mode.
