@@ -76,7 +76,7 @@ class Filter:
         """The units `taken` from `new`, and the others from `old`."""
         lineage = None
         if old.lineage is not None and new.lineage is not None:
-            steps = np.repeat(taken, np.diff(self.system.timeline.first_step))
+            steps = np.repeat(taken, self.system.timeline.steps_in_unit)
             lineage = np.where(steps[:, None], new.lineage, old.lineage)
         log_z = np.where(taken, new.log_z, old.log_z)
         return Factors(log_z, np.where(taken, new.picks, old.picks), lineage)

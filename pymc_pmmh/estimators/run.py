@@ -45,7 +45,7 @@ class Run:
                 f"{particles:,} particles of {system.name} would take {self.frame_size:,} numbers "
                 f"at each step, and the limit is {MAX_FRAME:,}. Use fewer particles."
             )
-        self.lengths = np.diff(self.plan.first_step)
+        self.lengths = system.timeline.steps_in_unit
         self.longest = int(self.lengths.max())
         self.stretch = max(1, STRETCH // self.frame_size)
         self.history_is_free = self.longest * self.frame_size <= FREE_HISTORY

@@ -18,7 +18,7 @@ class Twister:
         assert settings.reference is not None
         size, noises, gaussians = system.size, system.noises, system.gaussians
         steps = len(system.plan.moves)
-        longest = int(np.diff(system.plan.first_step).max())
+        longest = system.timeline.steps_in_unit.max()
         look = look_kernel(system.logged, noises, noises > gaussians)
         defended = steer_kernel(size, noises, gaussians, gaussians > 0)
         steer = steer_kernel(size, noises, gaussians, False) if longest > twist.SHORT else defended

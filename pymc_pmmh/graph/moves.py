@@ -38,6 +38,10 @@ class Timeline(NamedTuple):
         return self.kept.shape[1]
 
     @property
+    def steps_in_unit(self) -> np.ndarray:
+        return np.diff(self.first_step)
+
+    @property
     def kept_in_unit(self) -> np.ndarray:
         """`kept`, counted from each unit's own first step."""
         return self.kept - self.first_step[:-1, None]

@@ -229,7 +229,7 @@ def fitter(d: int, k: int) -> Any:
         for unit in range(start, stop):
             first, last = plan.first_step[unit], plan.first_step[unit + 1]
             _forget(p, P)
-            defends = False
+            defends = plan.gaussians > 0 and last - first <= SHORT
             for step in range(last - 1, first - 1, -1):
                 here, previous = reference[step], reference[max(step - 1, first)]
                 move, out = plan.moves[step], coefficients[step]
@@ -259,7 +259,7 @@ def fitter(d: int, k: int) -> Any:
                 height, size = 1.0, 0.0
                 for j in range(plan.gaussians):
                     height /= L[j, j]
-                    defends |= (L[j, j] < NARROW) | (last - first <= SHORT)
+                    defends |= L[j, j] < NARROW
                 for column in range(end):
                     size += abs(out[column])
                 if not size + height < 1e100:  # The fit has broken down: leave this step unguided.

@@ -55,11 +55,12 @@ class Bend:
             return None
         effective = count**2 / stays.dot(stays)
         mean, scales = draws.mean(axis=0), draws.std(axis=0)
-        white, root = np.linalg.qr(draws - mean)
+        centred = draws - mean
+        white, root = np.linalg.qr(centred)
         long_axis = np.linalg.svd(root / scales)[2][0]
         drivers = np.vstack([np.eye(size), long_axis]) / scales
-        drivers /= ((draws - mean) @ drivers.T).std(axis=0)[:, None]
-        curves = [_curve(white, (draws - mean) @ driver, effective) for driver in drivers]
+        drivers /= (centred @ drivers.T).std(axis=0)[:, None]
+        curves = [_curve(white, centred @ driver, effective) for driver in drivers]
         best = int(np.argmax([gain for gain, _, _ in curves]))
         (gain, knots, shifts), driver = curves[best], drivers[best]
         return cls(driver, knots + mean @ driver, shifts @ root, gain) if gain > 0.08 else None

@@ -111,7 +111,8 @@ class _Trial:
             # A few points usually settle it, and the bootstrap filter is the dearer to run.
             glance = self._measure(plain._replace(particles=max(plain.particles, rival)), every=3)
             if falls_short(guided._replace(levels=guided.levels[::3]), glance):
-                self.tuner.misled.update([self.estimator] * (len(self.thetas) > 1))
+                if len(self.thetas) > 1:
+                    self.tuner.misled.add(self.estimator)
                 guided = None
             elif self._beats(guided, glance):
                 near_best = self.best(guided).particles < 2.5 * guided.settings.particles
