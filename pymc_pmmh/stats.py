@@ -1,6 +1,6 @@
 """The stored format: the stats from which a draw's estimate is rebuilt, or its chain resumed.
 
-A change to their meaning needs a new `FORMAT`, and a step in `analysis/migration.py`.
+A change to their meaning needs a new `FORMAT`, and a step in `analysis/fits/migration.py`.
 """
 
 import json

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_pmmh.analysis.future_times import time_dims
+from pymc_pmmh.analysis.forecasting.future_times import time_dims
 from pymc_pmmh.estimators.likelihood import Likelihood
 from pymc_pmmh.model.layout import Layout, Rows
 from pymc_pmmh.model.observations import Term

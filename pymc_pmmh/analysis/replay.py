@@ -6,7 +6,7 @@ from typing import Any
 import pymc as pm
 import xarray as xr
 
-from pymc_pmmh.analysis.fit import Fit
+from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.estimators.record import check_size, record
 from pymc_pmmh.stats import made_by
 

@@ -15,7 +15,7 @@ from pymc.stats.convergence import SamplerWarning, log_warnings, run_convergence
 from pymc.util import get_random_generator
 
 from pymc_pmmh import stored_proposals
-from pymc_pmmh.analysis.fit import Fit
+from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.step import PMMH
 
 # PyTensor cannot compile in two threads at once, and a Dask worker has several.

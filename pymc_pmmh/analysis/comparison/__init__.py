@@ -1,0 +1,1 @@
+"""Comparing models: by their evidence, or by leaving out the future or a group."""

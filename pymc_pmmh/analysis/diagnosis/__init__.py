@@ -1,0 +1,1 @@
+"""`diagnose`: whether a run can be trusted."""

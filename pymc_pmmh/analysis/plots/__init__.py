@@ -1,0 +1,1 @@
+"""Pictures of a fit, on any backend of `arviz_plots`."""
