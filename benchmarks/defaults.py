@@ -1,4 +1,4 @@
-"""Default fits of the wide, structured and unseen models, beside nutpie where it has a form.
+"""Default fits of the wide, structured, assorted and unseen models, beside nutpie where it can.
 
     python benchmarks/defaults.py [model ...] [seed ...]
 
@@ -9,6 +9,7 @@ largest difference from nutpie in a mean, a 5% or a 95% quantile, in Monte Carlo
 import inspect
 import sys
 
+import assorted
 import numpy as np
 import structured
 import unseen
@@ -35,7 +36,8 @@ def disagreement(ours, theirs, names):
 
 
 def report(name, seed):
-    build = next(getattr(m, name) for m in (wide, structured, unseen) if hasattr(m, name))
+    files = wide, structured, assorted, unseen
+    build = next(getattr(file, name) for file in files if hasattr(file, name))
     takes = inspect.signature(build).parameters
     data = {"seed": seed} if {"seed", "data"} & set(takes) else {}
     model, latent = build(**data)
