@@ -79,6 +79,13 @@ def run(cells, name):
 # Expressions that must be true in a page's namespace once its code has run.
 RESULTS = {
     "README": ["idata.posterior.h[..., 120:].mean() > idata.posterior.h[..., :80].mean() + 2"],
+    "tutorial": [
+        "near(idata.posterior.memory, 0.86, 0.02) and near(growing.posterior.growth, 0.15, 0.02)",
+        "past.caught.count() == 145 and 134 <= next_month['within'] <= 141",
+        "two_years['over median'] >= 19 and with_trend['over median'] <= 16",
+        "held_out.caught.count() == 22 and with_trend['within'] >= 21",
+        "45 < future.predictions.caught.sel(date='2001-07-01').median() < 75",
+    ],
     "models": [
         "-9 < log_z < -4 and -30 < epidemic_log_z < -12 and -12 < towns_log_z < -6",
         "-9 < trend_log_z < -4 and -12 < births_log_z < -7",
@@ -91,21 +98,26 @@ RESULTS = {
         "np.isclose(filled_log_z, kalman(y[1:], 0.14, 0.25, 0.7, 0.25, 1, 0))",
     ],
     "jumps": ["-25 < log_z < -10", "-14 < ponds_log_z < -4"],
-    "sampler": [
+    "sampler": ["all(f'`{name}`' in text for name in idata.sample_stats.data_vars)"],
+    "likelihood": [
         "(held.path == idata.posterior.x[0, 10]).all()",
         "run.log_z_hat == log_z",
-        "all(f'`{name}`' in text for name in [*idata.sample_stats.data_vars, *run.data_vars])",
+        "all(f'`{name}`' in text for name in run.data_vars)",
+        "best.log_likelihood > max(profile) and abs(best.point['sigma'] - 0.2) < 0.07",
     ],
     "methods": [
         "spread == 0",
         "abs(loglik({'stay': 0.8}) - summed_over_paths(counts, 0.8)) < 1e-9",
     ],
     "effects": [
-        "all(near(fit.posterior.mu, 4.4, 1) for fit in [idata, by_estimator, by_proposal])",
-        "all(near(fit.posterior.tau, 3.6, 1) for fit in [idata, by_estimator, by_proposal])",
+        "near(idata.posterior.mu, 4.4, 1) and near(idata.posterior.tau, 3.6, 1)",
+        "near(by_level.posterior.sd[..., 1], 0.5, 0.2)",
+    ],
+    "custom": [
+        "all(near(fit.posterior.mu, 4.4, 1) for fit in [by_estimator, by_proposal])",
+        "all(near(fit.posterior.tau, 3.6, 1) for fit in [by_estimator, by_proposal])",
         "abs(log_z - pm.logp(pm.Normal.dist(4, np.hypot(3, errors)), scores).eval().sum()) < 0.3",
         "np.isfinite(process_log_z)",
-        "near(by_level.posterior.sd[..., 1], 0.5, 0.2)",
     ],
     "comparison": [
         "by_evidence.index[0] == by_prediction.index[0] == 'walk'",
@@ -151,7 +163,7 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[?']", "", own).lower().replace(" ", "-") for own in headings]
 
 
 def test_the_readme_links_to_every_page():
