@@ -35,7 +35,7 @@ class Effects(NamedTuple):
         """The mean and sd under the log likelihood `pull × image − precision × image² / 2`."""
         variance = self.sigma**2 / (1 + precision * (self.sigma * self.slope) ** 2)
         unexplained = pull - precision * (self.shift + self.slope * self.mu)
-        return self.mu + variance * self.slope * unexplained, pt.sqrt(variance)
+        return self.mu + variance * self.slope * unexplained, variance**0.5
 
 
 def hierarchical_effects(
