@@ -14,9 +14,9 @@ from scipy.special import logsumexp, softmax
 
 from pymc_pmmh.analysis.comparison.importance import (
     GOOD_K,
-    closest_density,
     fresh_tuning,
     pareto_k,
+    posterior_density,
 )
 from pymc_pmmh.analysis.comparison.prior_bounds import bounds_of, log_mass
 from pymc_pmmh.analysis.comparison.priors import check_normalised
@@ -60,29 +60,31 @@ def evidence(
     check_normalised(fit.parameters, fit.likelihood.layouts)
     log_prior_mass, prior_se = log_mass(bounds_of(fit.parameters), rng)
     likelihood = fit.likelihood
-    density = closest_density(fit, rng)
+    density = posterior_density(fit, rng)
     tuning = fresh_tuning(fit, rng)
 
+    def log_joint(position: np.ndarray) -> float:
+        log_prior, _, theta = fit.parameters.constrain(position)
+        if not np.isfinite(log_prior):
+            return -np.inf
+        estimate = likelihood.estimate(theta, likelihood.new_seeds(rng), tuning)
+        if np.isnan(estimate.log_z):
+            raise likelihood.infinite(estimate)
+        return log_prior + estimate.log_z
+
     def log_weights(count: int) -> np.ndarray:
-        result = np.full(count, -np.inf)
-        for i in with_progress(range(count), "Evidence", progressbar):
-            position, log_density = density.draw(rng)
-            log_prior, _, theta = fit.parameters.constrain(position)
-            if np.isfinite(log_prior):
-                estimate = likelihood.estimate(theta, likelihood.new_seeds(rng), tuning)
-                if np.isnan(estimate.log_z):
-                    raise likelihood.infinite(estimate)
-                result[i] = log_prior + estimate.log_z - log_density
-        return result
+        batch = density.draws(count, rng)
+        joints = [log_joint(position) for position in with_progress(batch, "Evidence", progressbar)]
+        return joints - density.log_density(batch)
 
     weights = log_weights(FIRST_DRAWS if draws is None else check_count(draws, "draws"))
     if not np.isfinite(weights).any():
         raise ValueError(
             "Every estimate of the likelihood was zero. Check the fit with `diagnose`."
         )
-    if draws is None:
-        wanted = min(int(FIRST_DRAWS * (standard_error(weights) / TARGET_SE) ** 2), MOST_DRAWS)
-        weights = np.r_[weights, log_weights(max(wanted - FIRST_DRAWS, 0))]
+    wanted = min(int(FIRST_DRAWS * (standard_error(weights) / TARGET_SE) ** 2), MOST_DRAWS)
+    if draws is None and wanted > FIRST_DRAWS:
+        weights = np.r_[weights, log_weights(wanted - FIRST_DRAWS)]
     if (k := pareto_k(weights)) > GOOD_K:
         warnings.warn(
             f"Pareto k is {k:.2f}, so neither the evidence nor its standard error can be trusted. "

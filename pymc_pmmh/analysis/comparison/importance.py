@@ -1,67 +1,56 @@
 """Importance sampling over θ, with a fresh likelihood estimate at each draw."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pymc_pmmh import stored_proposals
+from pymc_pmmh.analysis.comparison.coordinates import Coordinates, Hierarchy
 from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.estimators.likelihood import Tuning
-from pymc_pmmh.mcmc import hamiltonian
 from pymc_pmmh.mcmc.mixture import effective_sizes
-from pymc_pmmh.mcmc.moves import Target
 from pymc_pmmh.mcmc.proposals import Proposal
 from pymc_pmmh.warmup.constants import COUNTS
-from pymc_pmmh.warmup.importance import density_of
+from pymc_pmmh.warmup.importance import density_of, resample, tempered, weighted_density
 from pymc_pmmh.warmup.particles import Tuner
 
 GOOD_K = 0.7
+COORDINATE_DRAWS = 1000
+"""The most that standard coordinates are fitted to."""
 
 
-def posterior_density(fit: Fit, rng: np.random.Generator) -> Proposal:
+@dataclass(frozen=True, eq=False)
+class Density(Proposal):
+    """A proposal in standard coordinates, whose `draws` and `log_density` are of positions."""
+
+    coordinates: Coordinates = field(kw_only=True)
+
+    def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.coordinates.positions(super().draws(count, rng))
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        standard, log_jacobian = self.coordinates.standardise(points)
+        return super().log_density(standard) - log_jacobian
+
+    def aimed(
+        self, positions: np.ndarray, log_weights: np.ndarray, rng: np.random.Generator
+    ) -> "Density":
+        """A new one, fitted to weighted draws."""
+        chosen = resample(tempered(log_weights, self.fit.size), COORDINATE_DRAWS, rng)
+        coordinates = Coordinates.fitted(self.coordinates.hierarchy, positions[chosen])
+        found = weighted_density(coordinates.standardise(positions)[0], log_weights, rng)
+        return Density(found.fit, found.shear, coordinates=coordinates)
+
+
+def posterior_density(fit: Fit, rng: np.random.Generator) -> Density:
     """A density fitted to the draws, each integer spread over the positions that round to it."""
     jittered = fit.positions.round() + rng.uniform(-0.5, 0.5, fit.positions.shape)
-    return _fitted(fit, np.where(fit.parameters.discrete, jittered, fit.positions))
-
-
-def _fitted(fit: Fit, draws: np.ndarray) -> Proposal:
-    effective = sum(effective_sizes(chain) for chain in np.split(draws, fit.shape[0]))
-    return density_of(draws, max(float(np.sum(effective)) / max(draws.shape[1], 1), 2.0))
-
-
-class Standardised(NamedTuple):
-    """A density in the sampler's standard coordinates, where hierarchies have no funnel."""
-
-    density: Proposal
-    coordinates: hamiltonian.Approximation
-    force: object  # It owns the code that `coordinates` points to.
-
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        standard, log_density = self.density.draw(rng)
-        hamiltonian.standard_density(self.coordinates, standard)
-        return self.coordinates.position.copy(), log_density - self.coordinates.point[-1]
-
-
-def closest_density(fit: Fit, rng: np.random.Generator) -> Proposal | Standardised:
-    """In whichever coordinates suit the draws. A plain density misses the neck of a funnel."""
-    plain = posterior_density(fit, rng)
-    if not fit.parameters.is_hierarchical:
-        return plain
-    packed = stored_proposals.from_pieces(fit.stats["proposal_tuning"].values[0])
-    proposals = stored_proposals.unpack(packed, Target(fit.likelihood))
-    if not (proposals and isinstance(proposals[0], hamiltonian.Hamiltonian)):
-        return plain
-    force = proposals[0].force
-    coordinates = hamiltonian.approximate(force, proposals[0].surrogate)
-    draws, log_jacobians = np.empty(fit.positions.shape), np.empty(fit.size)
-    for i, position in enumerate(fit.positions):
-        hamiltonian.standardise(coordinates, position.copy(), draws[i])
-        hamiltonian.standard_density(coordinates, draws[i])
-        log_jacobians[i] = coordinates.point[-1]
-    density = _fitted(fit, draws)
-    gains = density.log_density(draws) - log_jacobians - plain.log_density(fit.positions)
-    return Standardised(density, coordinates, force) if gains.mean() > 0 else plain
+    draws = np.where(fit.parameters.discrete, jittered, fit.positions)
+    coordinates = Coordinates.fitted(Hierarchy(fit.likelihood), draws[fit.spread(COORDINATE_DRAWS)])
+    standard, _ = coordinates.standardise(draws)
+    effective = sum(effective_sizes(chain) for chain in np.split(standard, fit.shape[0]))
+    found = density_of(standard, max(float(np.sum(effective)) / max(draws.shape[1], 1), 2.0))
+    return Density(found.fit, found.shear, coordinates=coordinates)
 
 
 def fresh_tuning(fit: Fit, rng: np.random.Generator) -> Tuning:

@@ -35,9 +35,9 @@ class Prefixes:
     def __init__(self, fit: Fit, times: np.ndarray, length: int, rng: np.random.Generator) -> None:
         self.fit, self.times, self.length, self.rng = fit, times, length, rng
 
-    def log_joint(self, position: np.ndarray, tuning: Tuning, first: int, last: int) -> np.ndarray:
-        """log p₀ + log Ẑ of the prefixes from `first` to `last` times long."""
-        likelihood = self.fit.likelihood
+    def log_joint(self, position: np.ndarray, stage: Stage) -> np.ndarray:
+        """log p₀ + log Ẑ of each prefix of a stage."""
+        likelihood, (first, last, tuning, _) = self.fit.likelihood, stage
         log_prior, _, theta = self.fit.parameters.constrain(position)
         if not np.isfinite(log_prior):
             return np.full(last - first + 1, -np.inf)
@@ -87,9 +87,10 @@ class Prefixes:
 
     def _reach(self, tuning: Tuning, first: int) -> int:
         """The longest prefix up to which the estimates stay quiet."""
-        runs = [
-            [self.log_joint(position, tuning, first, self.length) for position in points]
-            for points in [self.fit.positions[self.fit.spread(POINTS)]] * REPEATS
-        ]
+        stage, points = (
+            self._stage(tuning, first, self.length),
+            self.fit.positions[self.fit.spread(POINTS)],
+        )
+        runs = [[self.log_joint(position, stage) for position in points] for _ in range(REPEATS)]
         is_noisy = variance(np.array(runs)).mean(axis=0) > MOST_VARIANCE
         return first - 1 + int(np.argmax(np.r_[is_noisy, True]))
