@@ -48,8 +48,8 @@ class Peak(NamedTuple):
         return bool(self.distance(state.position) < self.reach)
 
 
-def _new_searches(chain: TuningChain) -> list[Search]:
-    return [Search(block, partial(chain.visit, block), chain.rng) for block in chain.target.blocks]
+def _new_searches(chain: TuningChain, kind: type[Search] = Search) -> list[Search]:
+    return [kind(block, partial(chain.visit, block), chain.rng) for block in chain.target.blocks]
 
 
 def _ended(chain: TuningChain, searches: list[Search]) -> Peak:
@@ -67,9 +67,11 @@ def stay(chain: TuningChain, guides: bool) -> Peak:
     return _ended(chain, searches)
 
 
-def climb(chain: TuningChain, rounds: int, axes: Iterable[np.ndarray] = ()) -> Work[Peak]:
+def climb(
+    chain: TuningChain, rounds: int, axes: Iterable[np.ndarray] = (), kind: type[Search] = Search
+) -> Work[Peak]:
     """Search until the log posterior stops rising and its estimate is quiet. `axes` are a guess."""
-    searches, size = _new_searches(chain), len(chain.state.position)
+    searches, size = _new_searches(chain, kind), len(chain.state.position)
     for search, guess in zip(searches, axes, strict=False):
         search.axes = guess.copy()
     chain.tuner.strictness = 0.4
@@ -97,7 +99,7 @@ def climb(chain: TuningChain, rounds: int, axes: Iterable[np.ndarray] = ()) -> W
 
 
 def find_peaks(
-    chain: TuningChain, rounds: int, earlier: np.ndarray | None = None
+    chain: TuningChain, rounds: int, earlier: np.ndarray | None = None, kind: type[Search] = Search
 ) -> Work[list[Peak]]:
     """Those that matter, the heaviest first. The chain is left at that one.
 
@@ -109,7 +111,7 @@ def find_peaks(
     for number in range(MOST_SEARCHES):
         if number or earlier is None:
             chain.state = starts.pop()
-            peak = yield from climb(chain, rounds)
+            peak = yield from climb(chain, rounds, kind=kind)
         else:
             chain.begin_among(earlier)
             peak = yield from climb(chain, rounds, density_of(earlier, len(earlier)).fit.roots[:1])
