@@ -8,7 +8,7 @@ from pymc_pmmh.analysis.comparison.groups import compute_group_log_likelihood
 from pymc_pmmh.analysis.comparison.lfo import lfo
 from pymc_pmmh.analysis.diagnosis.diagnose import diagnose
 from pymc_pmmh.analysis.forecasting.forecast import forecast
-from pymc_pmmh.analysis.maximum import find_maximum
+from pymc_pmmh.analysis.maximum.find import find_maximum
 from pymc_pmmh.analysis.one_step.predictions import one_step_ahead
 from pymc_pmmh.analysis.replay import replay
 from pymc_pmmh.analysis.runs import resume, sample_on

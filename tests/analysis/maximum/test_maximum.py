@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from fits import Autoregression
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 from truth import kalman
 
 from pymc_pmmh import MarkovProcess, find_maximum
@@ -75,6 +75,31 @@ def test_a_maximum_on_a_bound_and_the_higher_of_two():
     point = find_maximum(model, latent=[], random_seed=1, progressbar=False).point
     assert point["a"] == pytest.approx(-(3**0.5), abs=0.01)
     assert point["sd"] < 0.03
+
+
+@pytest.mark.parametrize(("noise", "tolerance", "squares"), [(0, 0.01, 9), (0.1, 0.12, 35)])
+def test_many_correlated_parameters_take_few_estimates(noise, tolerance, squares):
+    """A logistic regression. To measure the curvature at every step takes over 50 squares."""
+    rng, calls = np.random.default_rng(0), []
+    x = (rng.normal(size=(1000, 25)) + 2 * rng.normal(size=(1000, 1))) * np.geomspace(0.2, 5, 25)
+    y = rng.random(1000) < special.expit(x @ rng.normal(0, 0.1, 25))
+
+    def estimator(point, rng):
+        calls.append(odds := x @ point["b"])
+        return y @ odds - np.logaddexp(0, odds).sum() + rng.normal(-(noise**2) / 2, noise)
+
+    with pm.Model():
+        pm.Normal("b", 0, 0.5, shape=25)
+        found = find_maximum(estimator=estimator, random_seed=1, progressbar=False)
+    point = np.zeros(25)
+    for _ in range(12):
+        chance = special.expit(x @ point)
+        covariance = np.linalg.inv(x.T * (chance * (1 - chance)) @ x)
+        point += covariance @ x.T @ (y - chance)
+    errors = np.diag(covariance) ** 0.5
+    assert (abs(found.point["b"] - point) < tolerance * errors).all()
+    np.testing.assert_allclose(found.standard_errors["b"], errors, rtol=tolerance)
+    assert len(calls) < squares * 25**2
 
 
 def test_refusals(model):

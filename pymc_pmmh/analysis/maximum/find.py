@@ -9,17 +9,19 @@ import pymc as pm
 from scipy.special import logsumexp
 
 from pymc_pmmh.analysis.fits.fit import with_progress
+from pymc_pmmh.analysis.maximum.quasi_newton import QuasiNewton
 from pymc_pmmh.estimators.likelihood import SHARED, Likelihood
-from pymc_pmmh.mcmc.moves import Block, State, Target
+from pymc_pmmh.mcmc.moves import FEW, Block, State, Target
 from pymc_pmmh.warmup.constants import COUNTS
 from pymc_pmmh.warmup.importance import standard_error
 from pymc_pmmh.warmup.peaks import climb, find_peaks
-from pymc_pmmh.warmup.search import Search
 from pymc_pmmh.warmup.tuning_chain import Options, TuningChain, Work
 
-SEARCH_ROUNDS, NEWTON_STEPS, RUNS = 60, 16, 20
+SEARCH_ROUNDS, NEWTON_STEPS, MEASUREMENTS, RUNS = 60, 16, 4, 20
 CALM = 0.02
 """A step of so few standard errors, twice in a row, shows that the top is reached."""
+NEAR = 0.1
+"""Within so many of the top, the curvature is as it is there."""
 STRICTNESS = 60
 """How much more noise matters here than to a chain. It brings the sd of log Ẑ to about 0.2."""
 
@@ -86,7 +88,9 @@ def find_maximum(
     chain.move_to(np.where(objective.is_free, [chain.state.position, start], start), np.r_[99, 0])
     if not np.array_equal(chain.state.estimate.theta, objective.natural(chain.state.position)):
         raise ValueError("The likelihood is zero at the start, with the values in `fixed`.")
-    search = Search(objective.blocks[0], lambda *at: chain.visit(objective.blocks[0], *at), rng)
+    search = QuasiNewton(
+        objective.blocks[0], lambda *at: chain.visit(objective.blocks[0], *at), rng
+    )
     deque(with_progress(_ascend(chain, objective, search), "Maximum", progressbar), 0)
 
     position, theta = chain.state.position, objective.natural(chain.state.position)
@@ -118,28 +122,58 @@ def _held(likelihood: Likelihood, fixed: dict[str, Any]) -> tuple[np.ndarray, np
     return np.where(is_fixed, theta, np.nan), np.nan_to_num(start, posinf=30, neginf=-30)
 
 
-def _ascend(chain: TuningChain, objective: _Objective, search: Search) -> Work[None]:
+def _ascend(chain: TuningChain, objective: _Objective, search: QuasiNewton) -> Work[None]:
     """The prior first leads the search to the bulk, and keeps it from running off on the way."""
-    peaks = (yield from find_peaks(chain, SEARCH_ROUNDS)) if search.size else []
+    peaks = (yield from find_peaks(chain, SEARCH_ROUNDS, kind=QuasiNewton)) if search.size else []
     objective.is_posterior, tops = False, []
     for peak in peaks:
         chain.state = peak.state
         chain.move_to(peak.state.position[None], np.zeros(1))
-        tops.append((yield from climb(chain, SEARCH_ROUNDS, peak.axes)))
+        tops.append((yield from climb(chain, SEARCH_ROUNDS, peak.axes, QuasiNewton)))
     chain.tuner.strictness = STRICTNESS
     if tops:
         chain.state, [search.axes], *_ = max(tops, key=lambda top: top.state.lp)
         search.widest = 3 * max(abs(peak.axes[0]).max() for peak in peaks)
     chain.retune(COUNTS[-1])
+    if tops:
+        yield from (_by_newton if search.size <= FEW else _by_quasi_newton)(chain, search)
+
+
+def _step(chain: TuningChain, search: QuasiNewton, careful: bool) -> Work[float]:
+    """One step to the top, and its root mean square in standard errors."""
+    before = chain.state.position
+    chain.state = yield from search.to_top(chain.state, careful)
+    moved = np.linalg.solve(search.axes, (chain.state.position - before)[search.block.coordinates])
+    return float(np.sqrt((moved**2).mean()))
+
+
+def _by_newton(chain: TuningChain, search: QuasiNewton) -> Work[None]:
+    """The last two steps are the most careful: they give the standard errors."""
     calm = 0
-    for step in range(NEWTON_STEPS * bool(tops)):
+    for step in range(NEWTON_STEPS - 2):
         if step % 6 == 5:
             chain.retune(COUNTS[-1])
-        before = chain.state.position
-        # The last two steps are the most careful: they give the standard errors.
-        is_last = calm >= 2 or step >= NEWTON_STEPS - 2
-        chain.state = yield from search.to_top(chain.state, careful=is_last)
-        moved = np.linalg.solve(search.axes, (chain.state.position - before)[objective.is_free])
-        is_calm = search.settled and (moved**2).mean() < CALM**2
-        if (calm := (calm + 1) * (is_last or is_calm)) == 4:
+        moved = yield from _step(chain, search, careful=False)
+        if (calm := calm + 1 if search.settled and moved < CALM else 0) == 2:
+            break
+    for _ in range(2):
+        yield from _step(chain, search, careful=True)
+
+
+def _by_quasi_newton(chain: TuningChain, search: QuasiNewton) -> Work[None]:
+    """Cheap steps until they stall, and then one that measures. It must find little left to do."""
+    was_near = False
+    for _ in range(MEASUREMENTS):
+        search.measures, calm = False, 0
+        for _ in range(search.size):
+            moved = yield from _step(chain, search, careful=False)
+            if (calm := calm + 1 if moved < CALM + search.noise else 0) == 2:
+                break
+        chain.retune(COUNTS[-1])
+        search.measures, axes = True, search.axes.copy()
+        is_near = (yield from _step(chain, search, careful=True)) < NEAR
+        # Noise spoils the curvature along an axis that was too short, as one at a bound always is.
+        stretch = np.linalg.norm(np.linalg.solve(axes, search.axes), 2)
+        if is_near and (was_near or stretch < (1.5 if search.noise > 1e-4 else 4)):
             return
+        was_near = is_near

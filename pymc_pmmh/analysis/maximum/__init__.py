@@ -1,0 +1,1 @@
+"""`find_maximum`: the parameters of greatest likelihood, and their standard errors."""
