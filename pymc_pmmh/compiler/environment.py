@@ -49,6 +49,11 @@ class Environment:
         """A function's address, which must stay out of source code that is cached on disk."""
         return load("env", self.add_constant(address))
 
+    @property
+    def varying(self) -> np.ndarray:
+        """The positions of θ, and then of each table."""
+        return np.r_[: self.parameters.size, *self.tables.values()]
+
     def dependencies(self, variable: Variable) -> np.ndarray:
         """The positions in θ that a table may depend on."""
         read = set(ancestors([variable]))

@@ -23,6 +23,7 @@ class BlackBox(Workspace):
     is_smooth = False
     methods = (Method.BOOTSTRAP,)
     obstacles = ()
+    derivatives = None
 
     def __init__(self, function: Callable[..., Any], parameters: Parameters) -> None:
         if not callable(function):

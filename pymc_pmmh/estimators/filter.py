@@ -11,7 +11,14 @@ from pymc_pmmh.compiler.system import System, system_of
 from pymc_pmmh.estimators.bootstrap import Bootstrap
 from pymc_pmmh.estimators.finite.method import Forward
 from pymc_pmmh.estimators.gaussian.method import kalman, rao_blackwell
-from pymc_pmmh.estimators.protocol import Method, NotApplicableError, Settings, Simulator, Workspace
+from pymc_pmmh.estimators.protocol import (
+    Derivatives,
+    Method,
+    NotApplicableError,
+    Settings,
+    Simulator,
+    Workspace,
+)
 from pymc_pmmh.estimators.shares import shared
 from pymc_pmmh.estimators.twisted.method import Twisted
 from pymc_pmmh.model.layout import Layout
@@ -73,6 +80,18 @@ class Filter:
                 return [method]
             found.append(method)
         return [*found, Method.BOOTSTRAP]
+
+    @cached_property
+    def derivatives(self) -> Derivatives | None:
+        system = self._system
+        has_user_guide = any(own.has_user_guide for own in system.layout.latents)
+        if has_user_guide or any(own.other_draws for own in system.steerable):
+            return None
+        try:
+            twisted = self._algorithms.get(Method.TWISTED)
+            return (twisted if isinstance(twisted, Twisted) else Twisted(system)).derivatives()
+        except NotApplicableError:
+            return None
 
     def learn(self, method: Method, theta: np.ndarray, particles: int) -> Settings | None:
         return self._algorithm(method).learn(theta, particles) if self._built(method) else None

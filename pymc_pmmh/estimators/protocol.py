@@ -1,7 +1,7 @@
 """All that the sampler, warm-up and the analyses know of an estimator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -125,6 +125,25 @@ class Workspace(ABC):
         raise NotImplementedError
 
 
+class Approximation(Protocol):
+    """To the log likelihood of all an estimator's units. It has no noise, and serves proposals."""
+
+    def evaluate(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value, and the gradient in θ and then in the `tables`. Either may be NaN."""
+
+    def anchor_here(self) -> None:
+        """From now on, start from where the latest evaluation ended."""
+
+
+class Derivatives(NamedTuple):
+    tables: list[Variable]
+    """Graphs of θ, which a gradient takes as further inputs."""
+    cost: float
+    """Rough nanoseconds for an evaluation."""
+    anchored_at: Callable[[np.ndarray], Approximation]
+    """A pure function of θ."""
+
+
 class Estimator(Protocol):
     """A product of independent unbiased factors, one for each unit. It holds no state of a run."""
 
@@ -144,6 +163,10 @@ class Estimator(Protocol):
     @property
     def obstacles(self) -> Sequence[str]:
         """Why better methods do not apply, where a small change to the model would let them."""
+
+    @property
+    def derivatives(self) -> Derivatives | None:
+        """If its likelihood has a smooth approximation."""
 
     def learn(self, method: Method, theta: np.ndarray, particles: int) -> Settings | None:
         """Settings for a method, as a pure function of θ, or None if it fails there."""

@@ -40,6 +40,7 @@ class Nested:
     """The bootstrap method draws from the prior, and the twisted one from a Laplace guide."""
 
     is_smooth = True
+    derivatives = None
 
     def __init__(self, system: NestedSystem, may_guide: bool, threads: int = 1) -> None:
         layout = system.layout

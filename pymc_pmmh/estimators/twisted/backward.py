@@ -25,6 +25,8 @@ REACH = math.sqrt(3)
 """Three points this many spreads apart give the least-squares parabola under a Gaussian."""
 NARROW = math.sqrt(0.5)
 """Noise narrowed to this can give weights of infinite variance, so its series is defended."""
+NOMINAL = 1e-3
+"""The spread, as a share of a value's size, that makes a stencil give plain derivatives."""
 MEAN, SPREAD, SCALE = range(3)
 """The last axis of a reference. The scale is the reciprocal of the spread, or zero."""
 

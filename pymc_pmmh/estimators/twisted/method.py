@@ -1,6 +1,6 @@
 """The twisted filter (Guarniero, Johansen and Lee, 2017), compiled for one system."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from pymc_pmmh.compiler.program import Program
 from pymc_pmmh.compiler.system import System
 from pymc_pmmh.estimators.loop import LOOK_AHEAD, PROPAGATE, WEIGH, Plan
 from pymc_pmmh.estimators.plan import at_data, at_transitions, make_plan, weighted
-from pymc_pmmh.estimators.protocol import Method, NotApplicableError, Settings
+from pymc_pmmh.estimators.protocol import Derivatives, Method, NotApplicableError, Settings
 from pymc_pmmh.estimators.twisted import coordinates
+from pymc_pmmh.estimators.twisted.approximation import GaussianApproximation, compile_adjoints
 from pymc_pmmh.estimators.twisted.reference import learn_reference
 from pymc_pmmh.estimators.twisted.transitions import count_sites, noise_free, tilted
 from pymc_pmmh.estimators.twisted.workspace import Parts, TwistedFilter
@@ -56,6 +57,7 @@ class Twisted:
             data=at_data(WEIGH, layout, kernels[:terms]),
         )  # fmt: skip
         self._logged = coordinates.multiplicative(system, frame, transitions[-1])
+        self._expressions = predicted, densities
 
     @cached_property
     def _stencil_plan(self) -> Plan:
@@ -64,6 +66,13 @@ class Twisted:
     def learn(self, theta: np.ndarray, particles: int) -> Settings | None:
         reference = learn_reference(self.parts, self._stencil_plan, self._logged, theta)
         return Settings(particles, Method.TWISTED, reference) if reference else None
+
+    def derivatives(self) -> Derivatives:
+        """For a system whose only draws are normal."""
+        adjoints = compile_adjoints(self.parts, *self._expressions)
+        at = partial(GaussianApproximation, self.parts, self._stencil_plan, adjoints, self._logged)
+        tables = list(self.parts.program.environment.tables)
+        return Derivatives(tables, float(np.dot(self.cost, [2, 16])), at)
 
     @cached_property
     def cost(self) -> tuple[float, float]:

@@ -10,12 +10,10 @@ import numpy as np
 
 from pymc_pmmh.estimators.loop import Plan
 from pymc_pmmh.estimators.protocol import Method, Settings
-from pymc_pmmh.estimators.twisted.backward import MEAN
+from pymc_pmmh.estimators.twisted.backward import MEAN, NOMINAL
 from pymc_pmmh.estimators.twisted.workspace import Anchor, Parts, TwistedFilter
 
 SEARCH_STEPS, LEARNING_ROUNDS, FOLLOWING_ROUNDS = 60, 6, 8
-NOMINAL = 1e-3
-"""The spread, as a share of a value's size, that makes a stencil give plain derivatives."""
 
 
 class Sample(NamedTuple):
@@ -42,9 +40,7 @@ def learn_reference(
     learner = _Learner(parts, stencil_plan, theta)
     steps, size, units = parts.layout.timeline.steps, parts.frame.coordinates, parts.layout.units
     paths = int(np.clip(8000 // steps // (1 + size // 16), 12, 48))
-    # With no spread there is no guide, and the filter runs the model's own transition.
-    blank = np.zeros((steps, size + parts.frame.noises, 3))
-    unguided = Anchor(theta, blank, logged, np.zeros((steps, size)), np.full(size, -np.inf), 0)
+    unguided = learner.unguided(logged)
     # Particles find modes that a search does not, and a search starts where particles cannot.
     starts = (
         learner.sample(unguided, 64, paths // 3),
@@ -67,11 +63,25 @@ def learn_reference(
     return anchor if is_noisier or falls_short else centred.anchor
 
 
+def most_probable(
+    parts: Parts, stencil_plan: Plan, logged: np.ndarray, theta: np.ndarray
+) -> Anchor:
+    """An anchor at the most probable noise and its path, with nominal spreads."""
+    learner = _Learner(parts, stencil_plan, theta)
+    return learner.mode(learner.unguided(logged))
+
+
 class _Learner:
     def __init__(self, parts: Parts, stencil_plan: Plan, theta: np.ndarray) -> None:
         self.parts, self.stencil_plan, self.theta = parts, stencil_plan, theta
         self.frame, self.units = parts.frame, range(parts.layout.units)
         self.rng = np.random.default_rng(0)
+
+    def unguided(self, logged: np.ndarray) -> Anchor:
+        """With no spread there is no guide, and the filter runs the model's own transition."""
+        steps, size = self.parts.layout.timeline.steps, self.frame.coordinates
+        blank, floors = np.zeros((steps, size + self.frame.noises, 3)), np.full(size, -np.inf)
+        return Anchor(self.theta, blank, logged, np.zeros((steps, size)), floors, 0)
 
     def filter(self, anchor: Anchor, particles: int) -> TwistedFilter:
         settings = Settings(particles, Method.TWISTED, anchor)

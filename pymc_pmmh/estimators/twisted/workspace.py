@@ -122,6 +122,11 @@ class TwistedFilter(ParticleFilter):
         self.program.raise_callback_errors()
         return gain
 
+    def fit_from(self, moments: np.ndarray, rounds: int, near: float = 0.0) -> None:
+        """Fit every unit, with another reference than the anchor to start from."""
+        self.fitting.reference[:], self._centring.moved[:] = moments, False
+        self.fit(range(self.layout.units), rounds, near)
+
     def filtered(
         self, theta: np.ndarray, seeds: np.ndarray, with_means: bool = False,
         length: int | None = None,
