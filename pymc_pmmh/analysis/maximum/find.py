@@ -17,7 +17,7 @@ from pymc_pmmh.warmup.importance import standard_error
 from pymc_pmmh.warmup.peaks import climb, find_peaks
 from pymc_pmmh.warmup.tuning_chain import Options, TuningChain, Work
 
-SEARCH_ROUNDS, NEWTON_STEPS, MEASUREMENTS, RUNS = 60, 16, 4, 20
+SEARCH_ROUNDS, NEWTON_STEPS, MEASUREMENTS, RUNS = 60, 16, 6, 20
 CALM = 0.02
 """A step of so few standard errors, twice in a row, shows that the top is reached."""
 NEAR = 0.1
@@ -97,7 +97,7 @@ def find_maximum(
     steps = np.zeros((search.size, len(position)))
     steps[:, objective.is_free] = 1e-4 * search.axes.T
     slopes = [objective.natural(position + step) - theta for step in steps]
-    errors = np.linalg.norm(np.reshape(slopes, (-1, len(theta))), axis=0) / 1e-4
+    errors = np.linalg.norm(np.reshape(slopes, (search.size, len(theta))), axis=0) / 1e-4
     tuning = chain.state.estimate.tuning
     runs = np.array(
         [likelihood.estimate(theta, likelihood.new_seeds(rng), tuning).log_z for _ in range(RUNS)]
@@ -161,19 +161,18 @@ def _by_newton(chain: TuningChain, search: QuasiNewton) -> Work[None]:
 
 
 def _by_quasi_newton(chain: TuningChain, search: QuasiNewton) -> Work[None]:
-    """Cheap steps until they stall, and then one that measures. It must find little left to do."""
-    was_near = False
+    """Cheap steps until they stall, and then careful ones until one finds little left to do."""
+    calm = 0
+    for _ in range(2 * search.size):
+        moved = yield from _step(chain, search, careful=False)
+        if (calm := calm + 1 if moved < CALM / search.size**0.5 + search.noise else 0) == 2:
+            break
+    search.measures = True
     for _ in range(MEASUREMENTS):
-        search.measures, calm = False, 0
-        for _ in range(search.size):
-            moved = yield from _step(chain, search, careful=False)
-            if (calm := calm + 1 if moved < CALM + search.noise else 0) == 2:
-                break
         chain.retune(COUNTS[-1])
-        search.measures, axes = True, search.axes.copy()
-        is_near = (yield from _step(chain, search, careful=True)) < NEAR
-        # Noise spoils the curvature along an axis that was too short, as one at a bound always is.
+        axes = search.axes.copy()
+        moved = yield from _step(chain, search, careful=True)
+        # Noise spoils the curvature along an axis that was too short.
         stretch = np.linalg.norm(np.linalg.solve(axes, search.axes), 2)
-        if is_near and (was_near or stretch < (1.5 if search.noise > 1e-4 else 4)):
+        if moved < NEAR and stretch < (1.5 if search.noise > 1e-4 else 4):
             return
-        was_near = is_near

@@ -46,7 +46,7 @@ class QuasiNewton(Search):
     def _update(self, step: np.ndarray, fall: np.ndarray, error: float) -> None:
         """Turn the axes by the `fall` of the gradient over a step, if it is beyond its `error`."""
         step, fall = np.linalg.solve(self.axes, step), self.axes.T @ fall
-        if not (bend := step @ fall) > 3 * error * np.linalg.norm(step):
+        if not (bend := step @ fall) > 2 * error * np.sqrt(self.size * step @ step):
             return
         turn = np.eye(self.size) - np.outer(step, fall) / bend
         values, directions = np.linalg.eigh(turn @ turn.T + np.outer(step, step) / bend)
