@@ -60,8 +60,7 @@ class Tuner:
             may_guide = (
                 guides and Method.TWISTED in estimator.methods and estimator not in self.misled
             )
-            noise = trial.winner(settings, may_guide)
-            count = trial.best(noise).particles
+            noise, count = trial.settled(trial.winner(settings, may_guide))
             self._variances[estimator] = noise.variances.sum() * noise.settings.particles / count
             tuning.append(noise.settings._replace(particles=count))
         return tuple(tuning)
@@ -123,6 +122,16 @@ class _Trial:
         if guided and self._beats(guided, other) and not falls_short(guided, other):
             return guided
         return other
+
+    def settled(self, noise: Noise) -> tuple[Noise, int]:
+        """The best count, with the measurement that it rests on."""
+        count, tried = self.best(noise).particles, noise.settings.particles
+        if not (self.estimator.is_smooth and noise.settings.reference and count < tried):
+            return noise, count
+        # The noise of a lattice grows far faster than 1 / N as its points thin out.
+        fewer = self._measure(noise.settings._replace(particles=count))
+        count = self.best(fewer).particles
+        return (fewer, count) if count < tried else (noise, tried)
 
     def best(self, noise: Noise) -> _Choice:
         """The count that makes an effective sample cheapest, if variance falls as 1 / N."""

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import stats
+from scipy import special, stats
 from truth import assert_unbiased, kalman
 
 from pymc_pmmh import MarkovProcess, compile_likelihood
@@ -16,9 +16,9 @@ from pymc_pmmh.estimators.twisted import workspace
 pytestmark = pytest.mark.usefixtures("only_twisted")
 
 
-def guided(model, point, particles=16, **changes):
+def guided(model, point, particles=16, latent=None, **changes):
     """A function from a point and a number of runs to their log Ẑ, with a guide learnt once."""
-    likelihood = Likelihood(model, guide="auto")
+    likelihood = Likelihood(model, latent, "auto")
     [estimator], theta = likelihood.estimators, likelihood.parameters.from_point
     settings = estimator.learn(Method.TWISTED, theta(point), particles)._replace(**changes)
     run = estimator.workspace(settings)
@@ -172,3 +172,40 @@ def test_a_guide_that_cannot_help_is_not_used():
         for loglik in [compile_likelihood(model, num_particles=500, guide=guide)]
     }
     assert noise["auto"] < 1.3 * noise[None]
+
+
+def test_the_noise_of_groups_falls_far_faster_than_one_over_the_count():
+    rng, x = np.random.default_rng(0), np.linspace(-1, 1, 6)
+    y = rng.logistic(size=(100, 6)) < rng.normal(size=(100, 1)) + rng.normal(size=(100, 1)) * x
+    with pm.Model() as model:
+        z = pm.Normal("z", 0, pm.HalfNormal("sd"), shape=(100, 2))
+        pm.Bernoulli("y", logit_p=z[:, :1] + z[:, 1:] * x, observed=y)
+    nodes, masses = np.polynomial.hermite_e.hermegauss(40)
+    odds = 1.3 * (nodes[:, None, None] + nodes[:, None] * x)
+    rows = special.expit(np.where(y[:, None, None], odds, -odds)).prod(axis=-1)
+    exact = np.log(rows @ masses @ masses / masses.sum() ** 2).sum()
+    for particles, most in [(9, 1.0), (16, 0.12), (32, 0.04), (300, 0.002)]:
+        found = guided(model, {"sd": 1.0}, particles, ["z"])({"sd": 1.3}, 200)
+        assert found.std() < most
+        ratios = np.exp(found - exact)
+        assert ratios.mean() == pytest.approx(1, abs=4 * ratios.std() / 200**0.5)
+
+
+@pytest.mark.parametrize("particles", [8, 21])
+def test_scouts_find_the_mode_of_a_group_that_its_guide_misses(particles):
+    with pm.Model() as model:
+        z = pm.Normal("z", pm.Normal("mean"), shape=2000)
+        pm.Normal("y", z**2, 0.15, observed=np.ones(2000))
+    likelihood, theta = Likelihood(model, ["z"], "auto"), np.array([0.3])
+    [estimator] = likelihood.estimators
+    settings = estimator.learn(Method.TWISTED, np.array([6.0]), particles)  # With one mode.
+    rng = np.random.default_rng(0)
+    runs = [likelihood.estimate(theta, likelihood.new_seeds(rng), (settings,)) for _ in range(10)]
+    z = np.concatenate([likelihood.paths(run)["z"] for run in runs])
+    weights = np.exp(np.concatenate([run.by_unit for run in runs]))
+    grid = np.linspace(-3, 3, 6001)
+    density = stats.norm.pdf(grid, 0.3) * stats.norm.pdf(1, grid**2, 0.15) * 1e-3
+    for h in (np.ones_like, lambda z: z < 0, lambda z: z * (z > 0), lambda z: z > 1.05):
+        terms = weights * h(z)
+        assert terms.mean() == pytest.approx(density @ h(grid), abs=4 * terms.std() / len(z) ** 0.5)
+    assert (z < 0).mean() > 0.04

@@ -160,12 +160,10 @@ def _defend(kinds: tuple[Kind, Kind], unit: int, first: int, last: int, wholly: 
     particles' worth of a series.
     """
     share = 4 / (last - first + 39)
-    log_rest = log(1.0 - share)
     for step in range(first, last if wholly else first + 1):
         kind, out = step_at(kinds, unit, step, first)
         if kind.gaussians:
             out[kind.at.defence] = share
-            out[kind.at.defence + 1] += log_rest
 
 
 @cache

@@ -128,6 +128,8 @@ def steer(frame: Frame, k: int, gaussians: int) -> Any:
     def kernel(env: Any, row: Any, particles: Any, width: int, key: int) -> None:
         white, noise, squares, log_ratio = stack(room), stack(room), stack(LANES), stack(LANES)
         share, log_height = row[at.defence], row[at.defence + 1]
+        if share > 0.0:
+            log_height += log(1.0 - share)
         for start in range(0, width, lanes):
             count, block = min(lanes, width - start), shift(particles, start)
             for j in range(g):

@@ -10,7 +10,7 @@ from pymc_pmmh.compiler.system import System
 from pymc_pmmh.estimators.loop import LOOK_AHEAD, PROPAGATE, WEIGH, Plan
 from pymc_pmmh.estimators.plan import at_data, at_transitions, make_plan, weighted
 from pymc_pmmh.estimators.protocol import Derivatives, Method, NotApplicableError, Settings
-from pymc_pmmh.estimators.twisted import coordinates
+from pymc_pmmh.estimators.twisted import coordinates, groups
 from pymc_pmmh.estimators.twisted.approximation import GaussianApproximation, compile_adjoints
 from pymc_pmmh.estimators.twisted.reference import learn_reference
 from pymc_pmmh.estimators.twisted.transitions import count_sites, noise_free, tilted
@@ -55,6 +55,8 @@ class Twisted:
             predictions=at_transitions(LOOK_AHEAD, layout, kernels[-kinds:]),
             moves=at_transitions(PROPAGATE, layout, kernels[terms:-kinds]),
             data=at_data(WEIGH, layout, kernels[:terms]),
+            takes_lattice=not (layout.is_process or transitions[0].other_draws)
+            and frame.noises <= groups.MOST_NOISES,
         )  # fmt: skip
         self._logged = coordinates.multiplicative(system, frame, transitions[-1])
         self._expressions = predicted, densities
@@ -84,6 +86,8 @@ class Twisted:
         )
         algebra = size * (slopes + size * (1 + noises / 2)) / 2 + 30 * (size + noises)
         fixed = steps * (200 + algebra) + stencil + 37 * sum(len(own.steps) for own in parts.data)
+        if parts.takes_lattice:
+            return fixed, (moves + data) / 2 + steps * (1 + 1.5 * noises)
         each = 2.7 + 2.4 * noises + 2 * size + 0.06 * (size + noises) ** 2
         return fixed, 2 * moves + data + steps * each
 

@@ -11,7 +11,7 @@ from pymc_pmmh.estimators.loop import LOOK_AHEAD, PROPAGATE, Plan
 from pymc_pmmh.estimators.particle_filter import ParticleFilter
 from pymc_pmmh.estimators.plan import Calls, make_plan, without_data_after
 from pymc_pmmh.estimators.protocol import Filtered, Reference, Settings
-from pymc_pmmh.estimators.twisted import kernels
+from pymc_pmmh.estimators.twisted import groups, kernels
 from pymc_pmmh.estimators.twisted.backward import Fitting, Kind
 from pymc_pmmh.estimators.twisted.centring import NEAR, Centring, fitter
 from pymc_pmmh.estimators.twisted.coordinates import Frame, columns
@@ -36,6 +36,7 @@ class Parts(NamedTuple):
     predictions: list[Calls]
     moves: list[Calls]
     data: list[Calls]
+    takes_lattice: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +63,11 @@ class TwistedFilter(ParticleFilter):
         self._parts, self._anchor = parts, anchor
         self.kinds = [self._kind(i, len(own)) for i, own in enumerate(timeline.steps_by_kind)]
         traced = frame.log_twist if traces_all else frame.size
-        super().__init__(
-            layout, parts.program, self._plan(), settings.particles, frame.rows, traced
-        )
+        on_lattice = parts.takes_lattice and settings.particles >= groups.FEWEST_PARTICLES
+        plan = self._lattice_plan() if on_lattice else self._plan()
+        super().__init__(layout, parts.program, plan, settings.particles, frame.rows, traced)
+        if on_lattice:
+            groups.lay_out(frame, self.memory.frame, settings.particles)
 
         size = max(frame.coordinates, frame.noises)
         self.fitting = Fitting(
@@ -96,6 +99,11 @@ class TwistedFilter(ParticleFilter):
         stencil = self._stencil(noises + frame.size * bool(state_slopes.any()))
         gaussians, coefficients = parts.gaussians[number], np.zeros((steps, at.end))
         return Kind(noises, gaussians, slopes, int(state_slopes.sum()), at, coefficients, stencil)
+
+    def _lattice_plan(self) -> Plan:
+        parts, [move] = self._parts, self._parts.moves
+        kernel = Kernel(groups.scatter(parts.frame), self.kinds[0].coefficients, 0.0)
+        return make_plan(parts.layout, [move._replace(kernel=kernel), move, *parts.data])
 
     def _plan(self) -> Plan:
         parts, frame, logged = self._parts, self._parts.frame, tuple(self._anchor.logged.tolist())
