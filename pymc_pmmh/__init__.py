@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pymc_pmmh.analysis.cluster import sample_on
 from pymc_pmmh.analysis.comparison.evidence import compare_evidence, evidence
 from pymc_pmmh.analysis.comparison.groups import compute_group_log_likelihood
 from pymc_pmmh.analysis.comparison.lfo import lfo
@@ -11,7 +12,7 @@ from pymc_pmmh.analysis.forecasting.forecast import forecast
 from pymc_pmmh.analysis.maximum.find import find_maximum
 from pymc_pmmh.analysis.one_step.predictions import one_step_ahead
 from pymc_pmmh.analysis.replay import replay
-from pymc_pmmh.analysis.runs import resume, sample_on
+from pymc_pmmh.analysis.resume import resume
 from pymc_pmmh.estimators.compiled import compile_likelihood
 from pymc_pmmh.process.declare import MarkovProcess
 from pymc_pmmh.process.events import gillespie
@@ -19,7 +20,7 @@ from pymc_pmmh.process.flows import euler_multinomial
 from pymc_pmmh.step import PMMH
 
 if TYPE_CHECKING:
-    from pymc_pmmh.analysis.plots.states import plot_estimator, plot_states
+    from pymc_pmmh.analysis.plots import plot_estimator, plot_states
 
 __all__ = [
     "PMMH",
@@ -47,4 +48,4 @@ def __getattr__(name: str) -> Any:
     """Import the plots on first use: their libraries take as long to load as PyMC does."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("pymc_pmmh.analysis.plots.states"), name)
+    return getattr(import_module("pymc_pmmh.analysis.plots"), name)

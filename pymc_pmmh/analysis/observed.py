@@ -4,21 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from pymc.pytensorf import find_rng_nodes, replace_rng_nodes, reseed_rngs
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
-from pymc_pmmh.model.observations import declared_name
-from pymc_pmmh.model.parameters import Parameters
+from pymc_pmmh.analysis.evaluator import Draws, Evaluator
+from pymc_pmmh.model.observations import declared_name, with_gaps
 from pymc_pmmh.model.structure import Structure, dims_in_fit
-from pymc_pmmh.process.graphs import copied, detached, in_order, rebuild
+from pymc_pmmh.process.graphs import detached, in_order, rebuild
 from pymc_pmmh.process.pymc_internals import PartialObservedRV
-from pymc_pmmh.process.values import Values
-
-type Draws = dict[Variable, np.ndarray]
-"""The values of some inputs of a graph, with a first axis of draws."""
 
 
 class Observed(NamedTuple):
@@ -45,7 +41,7 @@ def observed_variables(structure: Structure) -> list[Observed]:
     in_turn = (own for rv in model.observed_RVs for own in in_order(_with_parents(structure, rv)))
     for rv in dict.fromkeys(in_turn):
         name = declared_name(model, rv)
-        data = _with_gaps(structure, name, rv)
+        data = _data(structure, name, rv)
         whole = rv if name == rv.name else _unmasked(rv, data.shape)
         found.append(Observed(name, dims_in_fit(model, name, data.ndim), rv, whole, data))
     return found
@@ -55,25 +51,23 @@ def _with_parents(structure: Structure, rv: Variable) -> list[Variable]:
     return [v for v in ancestors([rv]) if v in structure.model.observed_RVs]
 
 
-def _with_gaps(structure: Structure, name: str, rv: Variable) -> np.ndarray:
-    model, placeholders = structure.model, structure.placeholders
+def _data(structure: Structure, name: str, rv: Variable) -> np.ndarray:
     if name == rv.name:
-        data = np.asarray(structure.trial[placeholders[rv]])
-        # A cast to integers hides the NaN that `pm.set_data` was given, but its term knows.
-        terms = [
-            *structure.exact_terms,
-            *(term for part in structure.parts for term in part[0].terms),
-        ]
-        present = next((term.present for term in terms if term.name == name), False)
-        return data if np.all(present) else np.where(np.transpose(present), data.T, np.nan).T
-    # PyMC weaves the imputed values among the data, so the gaps are what changes with them.
-    [whole] = rebuild([model[name]], placeholders)
-    imputed = placeholders[model[f"{name}_unobserved"]]
-    given = {own: structure.trial[own] for own in map(placeholders.get, model.free_RVs)}
-    first, second = (
-        Values(given | {imputed: np.full_like(given[imputed], fill)})[whole] for fill in (0, 1)
-    )
-    return np.where(first == second, first, np.nan)
+        _, data, missing = with_gaps(rv, structure.placeholders, structure.trial)
+        return np.where(missing, np.nan, data) if missing.any() else data
+    packed = np.asarray(structure.trial[structure.placeholders[rv]])
+    numbers = unpacked(structure, name, np.arange(packed.size).reshape(packed.shape))
+    return np.append(packed, np.nan)[numbers]
+
+
+def unpacked(structure: Structure, name: str, numbers: np.ndarray) -> np.ndarray:
+    """PyMC packs the data of a variable with gaps. This puts `numbers` back, with -1 between."""
+    model, placeholders = structure.model, structure.placeholders
+    observed, imputed = model[f"{name}_observed"], model[f"{name}_unobserved"]
+    gaps = np.full(structure.trial.shape(placeholders[imputed]), -1, imputed.dtype)
+    numbered = {observed: pt.as_tensor(numbers.astype(observed.dtype)), imputed: pt.as_tensor(gaps)}
+    [whole] = rebuild([model[name]], placeholders | numbered)
+    return np.asarray(structure.trial[whole], int)
 
 
 def _unmasked(rv: Variable, shape: tuple[int, ...]) -> Variable:
@@ -92,27 +86,6 @@ def _unmasked(rv: Variable, shape: tuple[int, ...]) -> Variable:
         parameters.append(parameter)
     size = shape[: len(shape) - op.ndim_supp]
     return op(*parameters, size=size, return_next_rng=True, rng=rv.owner.inputs[0])[1]
-
-
-class Evaluator:
-    """Graphs of θ and of further inputs, compiled to be run for each draw."""
-
-    def __init__(
-        self, parameters: Parameters, graphs: Sequence[Variable], inputs: Sequence[Variable]
-    ) -> None:
-        graphs = replace_rng_nodes(copied(graphs))
-        read = set(ancestors(graphs))
-        self._inputs, self._rngs = [v for v in inputs if v in read], find_rng_nodes(graphs)
-        self._function = parameters.compile(graphs, self._inputs)
-
-    def __call__(self, thetas: np.ndarray, inputs: Draws, seed: int) -> list[np.ndarray]:
-        """Each draw has a seed of its own, so that it does not depend on the others' values."""
-        results = []
-        for draw, theta in enumerate(thetas):
-            if self._rngs:
-                reseed_rngs(self._rngs, [seed, draw])
-            results.append(self._function(theta, *(inputs[v][draw] for v in self._inputs)))
-        return [np.array(values) for values in zip(*results, strict=True)]
 
 
 def redrawn(

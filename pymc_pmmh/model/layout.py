@@ -1,6 +1,6 @@
 """Where the values of latent variables, and the rows of data, lie in a filter's units and times."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +14,9 @@ from pymc_pmmh.model.observations import Term
 from pymc_pmmh.model.state import State
 from pymc_pmmh.model.structure import dims_in_fit
 from pymc_pmmh.model.timeline import Timeline
+
+UNPLACED = -1
+"""The unit or time of a row that has none."""
 
 
 class Rows(NamedTuple):
@@ -39,7 +42,7 @@ class Layout:
     state: State
     rows: Sequence[Rows] = ()
     masked_rows: Sequence[Rows] = ()
-    """Rows of the same terms that read no latent value. A unit or time of -1 is unknown."""
+    """Rows of the same terms that read no latent value. They may be `UNPLACED`."""
     noises: int = 0
     """The most standard normal draws that a step makes."""
     has_other_draws: bool = False
@@ -126,6 +129,20 @@ class Layout:
     def time_dim(self) -> str:
         return self.time_dims[0]
 
+    @property
+    def time_lengths(self) -> dict[str, int]:
+        """The length of each path, by its dim of time. Paths that move together may differ."""
+        return time_lengths(self.model, self.latents)
+
     def _dims_along(self, axes: Sequence[int]) -> tuple[str, ...]:
         dims = self.dims(next(iter(self.cells)))
         return tuple(dims[axis] for axis in axes)
+
+
+def time_lengths(model: pm.Model, latents: Iterable[Latent]) -> dict[str, int]:
+    return {
+        dims_in_fit(model, rv.name, rv.ndim)[axis]: cells.time.shape[axis]
+        for latent in latents
+        for rv, cells in latent.cells.items()
+        for axis in latent.time_axes
+    }

@@ -52,7 +52,7 @@ def split_sums(name: str, logp: Variable) -> list[Term]:
     return [Term(name, logp)]
 
 
-def _with_gaps(
+def with_gaps(
     rv: Variable, placeholders: Mapping[Variable, Variable], trial: Values
 ) -> tuple[Variable, np.ndarray, np.ndarray]:
     """An observed variable's distribution, its data with zeros in the gaps, and the gaps."""
@@ -90,7 +90,7 @@ def declared_name(model: pm.Model, rv: Variable) -> str:
 def observed_terms(
     name: str, rv: Variable, placeholders: Mapping[Variable, Variable], trial: Values
 ) -> list[Term]:
-    dist, data, missing = _with_gaps(rv, placeholders, trial)
+    dist, data, missing = with_gaps(rv, placeholders, trial)
     core = tuple(range(-getattr(dist.owner.op, "ndim_supp", 0), 0))
     _check_rows(name, dist, data.shape[: data.ndim - len(core)], trial)
     if (missing.any(axis=core) != missing.all(axis=core)).any():
@@ -114,7 +114,7 @@ def imputed_draw(
     draw = detached(unobserved, placeholders)
     if not isinstance(draw.owner.op, PartialObservedRV) or not draw.owner.op.ndim_supp:
         return draw
-    dist, data, missing = _with_gaps(observed, placeholders, trial)
+    dist, data, missing = with_gaps(observed, placeholders, trial)
     if (missing.any(axis=-1) == missing.all(axis=-1)).all():
         return draw
     return partial_rows.draw_rest(observed.name, dist, data, ~missing)[missing]

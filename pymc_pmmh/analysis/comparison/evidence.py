@@ -20,7 +20,9 @@ from pymc_pmmh.analysis.comparison.importance import (
 )
 from pymc_pmmh.analysis.comparison.prior_bounds import bounds_of, log_mass
 from pymc_pmmh.analysis.comparison.priors import check_normalised
-from pymc_pmmh.analysis.fits.fit import Fit, with_progress
+from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.fits.same_model import check_same_model
+from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.estimators.likelihood import check_count
 from pymc_pmmh.process.values import Values
 from pymc_pmmh.warmup.importance import standard_error
@@ -55,7 +57,7 @@ def evidence(
     transform only bounds or orders is normalised. Any other must be known to integrate to one.
     """
     fit = Fit(idata, model, latent, guide, estimator)
-    fit.check_same_model()
+    check_same_model(fit)
     rng = np.random.default_rng(random_seed)
     check_normalised(fit.parameters, fit.likelihood.layouts)
     log_prior_mass, prior_se = log_mass(bounds_of(fit.parameters), rng)

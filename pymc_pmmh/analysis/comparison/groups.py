@@ -8,8 +8,10 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp, softmax
 
-from pymc_pmmh.analysis.fits.fit import Fit, with_progress
-from pymc_pmmh.analysis.placement import place_exact_rows
+from pymc_pmmh.analysis.comparison.exact_rows import place_exact_rows
+from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.fits.same_model import check_same_model
+from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.estimators.noise import sample_log_z, variance
 from pymc_pmmh.model.layout import Layout
 
@@ -30,7 +32,7 @@ def compute_group_log_likelihood(
     `extend_inferencedata=False` the new group alone.
     """
     fit = Fit(idata, model, latent, guide)
-    fit.check_same_model()
+    check_same_model(fit)
     rng = np.random.default_rng(random_seed)
     likelihood = fit.likelihood
     grouped = [i for i, layout in enumerate(likelihood.layouts) if layout.units > 1 and layout.rows]

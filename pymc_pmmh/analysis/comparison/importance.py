@@ -6,7 +6,7 @@ import numpy as np
 from arviz_stats.base import array_stats
 
 from pymc_pmmh.analysis.comparison.coordinates import Coordinates, Hierarchy
-from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.fits.fit import Fit, most_central
 from pymc_pmmh.estimators.likelihood import Tuning
 from pymc_pmmh.mcmc.mixture import effective_sizes
 from pymc_pmmh.mcmc.proposals import Proposal
@@ -55,9 +55,7 @@ def posterior_density(fit: Fit, rng: np.random.Generator) -> Density:
 
 def fresh_tuning(fit: Fit, rng: np.random.Generator) -> Tuning:
     """Settings under which independent estimates are quiet, whatever the fit's own were."""
-    positions = fit.positions / (fit.positions.std(axis=0) + 1e-300)
-    central = ((positions - positions.mean(axis=0)) ** 2).sum(axis=1).argmin()
-    thetas = [theta.copy() for theta in fit.thetas[[central, *fit.spread(10)]]]
+    thetas = [theta.copy() for theta in fit.thetas[[most_central(fit.positions), *fit.spread(10)]]]
     tuner = Tuner(fit.likelihood, None, rng, can_hold=False)
     return tuner.tune(thetas, fit.likelihood.plain(64), COUNTS[-1])
 

@@ -10,11 +10,12 @@ import xarray as xr
 from arviz_stats.utils import ELPDDataLFO
 from scipy.special import logsumexp
 
+from pymc_pmmh.analysis.comparison.exact_rows import times_of_exact_rows
 from pymc_pmmh.analysis.comparison.importance import GOOD_K
 from pymc_pmmh.analysis.comparison.prefixes import Prefixes, Stage
 from pymc_pmmh.analysis.comparison.scores import ENOUGH, Scorer
 from pymc_pmmh.analysis.fits.fit import Fit
-from pymc_pmmh.analysis.placement import times_of_exact_rows
+from pymc_pmmh.analysis.fits.same_model import check_same_model
 from pymc_pmmh.estimators.likelihood import check_count
 
 FEWEST_DRAWS, MOST_DRAWS, BUDGET = 300, 1500, 3e8
@@ -53,7 +54,7 @@ def lfo(
     further batch was aimed. Its `mcse` is the Monte Carlo error of `elpd`.
     """
     fit = Fit(idata, model, latent, guide)
-    fit.check_same_model()
+    check_same_model(fit)
     rng = np.random.default_rng(random_seed)
     processes = fit.likelihood.processes
     lengths = {process.timeline.length for process in processes}

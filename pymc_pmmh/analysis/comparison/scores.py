@@ -18,7 +18,7 @@ from scipy.special import logsumexp
 
 from pymc_pmmh.analysis.comparison.importance import GOOD_K, Density, pareto_k, posterior_density
 from pymc_pmmh.analysis.comparison.prefixes import Prefixes, Stage
-from pymc_pmmh.analysis.fits.fit import with_progress
+from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.warmup.importance import Pool, effective_size, standard_error
 
 MOST_BATCHES = 25

@@ -11,7 +11,10 @@ from arviz_stats.base import array_stats
 from scipy.stats import chi2
 
 from pymc_pmmh.analysis.diagnosis.outliers import SURPRISE, outlying_times, predictive_densities
-from pymc_pmmh.analysis.fits.fit import Fit, with_progress
+from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.fits.lost_states import check_paths
+from pymc_pmmh.analysis.fits.same_model import check_same_guide, check_same_model
+from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.estimators.likelihood import SHARED
 from pymc_pmmh.estimators.noise import variance
 from pymc_pmmh.mcmc.alerts import round_up
@@ -56,8 +59,8 @@ def noise_at_draws(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Some draws, and at each the variance of log Ẑ that the chain feels under its own settings."""
     likelihood, draws = fit.likelihood, fit.spread(POINTS)
-    fit.check_same_guide()
-    fit.check_same_model()
+    check_same_guide(fit)
+    check_same_model(fit)
     one_by_one = likelihood.units > 1 and not (likelihood.owners() == SHARED).any()
     felt = []
     for draw in with_progress(draws, "Measuring noise", progressbar):
@@ -114,7 +117,7 @@ def _chain_findings(fit: Fit, stuck: int) -> Iterator[Finding]:
 
 def _path_findings(fit: Fit) -> Iterator[Finding]:
     try:
-        fit.check_paths()
+        check_paths(fit)
     except ValueError as error:
         yield Finding(str(error), True)
     is_exact = all(settings.method.is_exact for settings in fit.tuning(0))

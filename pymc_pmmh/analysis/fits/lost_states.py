@@ -6,21 +6,29 @@ earlier step. The sizes below are those of that version, and must not follow tod
 """
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.stats import ks_2samp
 
+from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.model.layout import Layout
-
-if TYPE_CHECKING:
-    from pymc_pmmh.analysis.fits.fit import Fit
 
 UNSEGMENTED, SEGMENT, LANES, MOST_NOISES = 2**18, 2**22, 4, 40
 FRESH_PATHS = 20
 
 
-def has_lost_state(fit: "Fit", process: Layout) -> bool:
+def check_paths(fit: Fit) -> None:
+    """Raise a `ValueError` if the stored paths have lost their last state."""
+    for process in fit.likelihood.processes:
+        if fit.is_format_1 and has_lost_state(fit, process):
+            raise ValueError(
+                f"The last state of {process.name} is lost: pymc_pmmh 0.1.0 stored zeros or an "
+                "earlier state in its place. The parameters and the earlier states are right, "
+                "but the fit must be run again."
+            )
+
+
+def has_lost_state(fit: Fit, process: Layout) -> bool:
     """Whether any chain of a fit of format 1 has lost the last state of a process."""
     filters = fit.likelihood.layouts
     tunings = fit.stats["u_tuning"].values[:, 0].reshape(fit.shape[0], len(filters), -1)
@@ -38,7 +46,7 @@ def _segment(longest: int, particles: int, rows: int) -> int:
 
 
 def _chain_has_lost_state(
-    fit: "Fit", process: Layout, chain: int, particles: int, guided: bool
+    fit: Fit, process: Layout, chain: int, particles: int, guided: bool
 ) -> bool:
     steps, names = process.timeline.steps_in_unit, [rv.name for rv in process.cells]
     longest = int(steps.max())

@@ -1,17 +1,13 @@
 """Whether a model is the one that made a fit, which may come from another CPU or version."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from scipy.special import softmax
 from scipy.stats import t as student
 
 from pymc_pmmh import stats as stored
+from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.estimators.noise import variance
 from pymc_pmmh.model.digests import model_digest
-
-if TYPE_CHECKING:
-    from pymc_pmmh.analysis.fits.fit import Fit
 
 POINTS = 12
 """The draws at which the model is compared with the fit."""
@@ -21,7 +17,23 @@ FALSE_ALARM, SDS = 1e-5, 6
 """How rarely the right model may be refused, and how many standard deviations are beyond luck."""
 
 
-def other_priors(fit: "Fit") -> bool:
+def check_same_model(fit: Fit) -> None:
+    """Raise a `ValueError` unless the model has the fit's priors and likelihood."""
+    if _other_priors(fit):
+        raise ValueError("The model's priors differ from those of the fit. Build the same one.")
+    if _other_likelihood(fit):
+        raise ValueError(
+            "The model, `guide` or `estimator` differs from the fit's: it gives another "
+            "likelihood at the fit's draws. Pass the same as `PMMH` had."
+        )
+
+
+def check_same_guide(fit: Fit) -> None:
+    if not fit.has_same_guide:
+        raise ValueError("`guide` differs from the fit's. Pass the same as `PMMH` had.")
+
+
+def _other_priors(fit: Fit) -> bool:
     for draw in fit.spread(POINTS):
         row, (log_prior, *_) = fit.row(draw), fit.parameters.constrain(fit.positions[draw].copy())
         slack = 1e-7 * (1 + abs(log_prior)) + 1e-12 * abs(row["lp"])
@@ -30,7 +42,7 @@ def other_priors(fit: "Fit") -> bool:
     return False
 
 
-def other_likelihood(fit: "Fit") -> bool:
+def _other_likelihood(fit: Fit) -> bool:
     """If the stored estimates can be rebuilt, it is the same. If not, other evidence is sought."""
     if fit.has_same_guide and all(fit.held(draw) for draw in fit.spread(2)):
         return False
@@ -45,7 +57,7 @@ def other_likelihood(fit: "Fit") -> bool:
     return _other_level(fit)
 
 
-def _answers_otherwise(fit: "Fit") -> bool:
+def _answers_otherwise(fit: Fit) -> bool:
     """Whether a black box gives another Ẑ for a stored seed, and chaos or chance cannot be why."""
     again = fit.rerun(-1)
     nudged = fit.likelihood.estimate(again.theta * (1 + 1e-14), again.seeds, again.tuning).log_z
@@ -53,7 +65,7 @@ def _answers_otherwise(fit: "Fit") -> bool:
     return abs(nudged - again.log_z) < 1e-6 * gap and gap > 1e-6 and not fit.held(0)
 
 
-def _other_level(fit: "Fit") -> bool:
+def _other_level(fit: Fit) -> bool:
     """Whether the stored log Ẑ lie above or below fresh ones by more than noise can explain.
 
     A chain holds an estimate with a chance in proportion to its value. So a stored one should lie
@@ -102,7 +114,7 @@ def _other_level(fit: "Fit") -> bool:
     return above_plain < -slack or (fit.has_same_guide and above_weighted > slack + bias)
 
 
-def _renewal_rates(fit: "Fit") -> np.ndarray:
+def _renewal_rates(fit: Fit) -> np.ndarray:
     """For each unit, a low bound on the share of fresh estimates that the chains accepted."""
     seeds = fit.stats["u_seed"].values.reshape(*fit.shape, -1)[..., : fit.likelihood.units]
     rates = (np.diff(seeds, axis=1) != 0).sum(axis=(0, 1)) / int(fit.stats["moves"].sum())

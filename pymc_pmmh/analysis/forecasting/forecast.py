@@ -10,7 +10,9 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from pymc_pmmh.analysis.fits.fit import Fit, as_dataset
+from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.fits.lost_states import check_paths
+from pymc_pmmh.analysis.fits.same_model import check_same_model
 from pymc_pmmh.analysis.forecasting.feedback import carried_with_feedback
 from pymc_pmmh.analysis.forecasting.future_data import FutureData
 from pymc_pmmh.analysis.forecasting.future_model import Carried, FutureModel
@@ -19,9 +21,9 @@ from pymc_pmmh.analysis.forecasting.future_times import (
     future_times,
     leaves_the_fitted_times,
     origin_position,
-    time_dims,
 )
 from pymc_pmmh.analysis.forecasting.projection import Process, Projection
+from pymc_pmmh.analysis.output import as_dataset
 from pymc_pmmh.analysis.placement import time_axis
 from pymc_pmmh.model.structure import dims_in_fit, variable_names
 
@@ -67,9 +69,9 @@ def forecast(
     fit = Fit(idata, model, latent, None)
     if not fit.likelihood.processes:
         raise ValueError("The model has no latent process to forecast.")
-    (Fit(idata, model, latent, guide) if isinstance(guide, Mapping) else fit).check_same_model()
+    check_same_model(Fit(idata, model, latent, guide) if isinstance(guide, Mapping) else fit)
     draws = {rv: fit.draws(rv.name) for rv in fit.likelihood.structure.latents}
-    fit.check_paths()
+    check_paths(fit)
     processes, back = _processes(fit, origin, periods, times)
     parameters, thetas = fit.parameters, fit.thetas_as_they_stand()
     changed = _change(fit, thetas, do or {})
@@ -81,7 +83,7 @@ def forecast(
         [(latent, own.times) for own in processes for latent in own.layout.latents],
         draws, back, changed, partial(time_axis, fit.likelihood),
     )  # fmt: skip
-    lengths = {dim: n for own in processes for dim, n in time_dims(own.layout).items()}
+    lengths = {dim: n for own in processes for dim, n in own.layout.time_lengths.items()}
     future_data = FutureData(future, lengths, processes[0].times.shape[1])
     rows = future_data.read(data or {})
     carried, feeds = carried_with_feedback(future_data, rows)
@@ -119,7 +121,7 @@ def _processes(fit: Fit, origin: Any, periods: int | None, times: Any) -> tuple[
     for layout in fit.likelihood.processes:
         start = origin_position(fit.labels(layout.time_dim, layout.timeline.length), origin)
         if short := [
-            dim for dim, n in time_dims(layout).items() if layout.timeline.length - n > start
+            dim for dim, n in layout.time_lengths.items() if layout.timeline.length - n > start
         ]:
             raise ValueError(f"`origin` must be no earlier than the first time of '{short[0]}'.")
         processes.append(Process(layout, start, future_times(layout, start, periods, times)))
@@ -172,12 +174,12 @@ def _labelled(
     cut = {variables[name][0][own.axis] for name, own in rows if len(own.positions)}
     coords = {dim: labels for dim, labels in model.coords.items() if dim not in cut}
     for layout, start, times in processes:
-        for dim, length in time_dims(layout).items():
+        for dim, length in layout.time_lengths.items():
             past, labels = layout.timeline.times[:, -length:], model.coords.get(dim)
             own_start = start + length - layout.timeline.length
             coords[dim] = future_labels(labels, past, own_start, times, regular)
     # Data that read lags have fewer rows than the path, and so a dim that ends as its does.
-    timed = (dim for own in processes for dim in time_dims(own.layout))
+    timed = (dim for own in processes for dim in own.layout.time_lengths)
     ends = {model.coords[dim][-1]: dim for dim in timed if model.coords.get(dim)}
     for name, own in rows:
         dim = variables[name][0][own.axis] if len(own.positions) else ""

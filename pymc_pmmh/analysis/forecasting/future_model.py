@@ -15,9 +15,10 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 
+from pymc_pmmh.analysis.evaluator import Draws
 from pymc_pmmh.analysis.forecasting.future_graphs import Reader, RefusedError, Replacements
 from pymc_pmmh.analysis.forecasting.longer_draws import longer_draw
-from pymc_pmmh.analysis.observed import Draws, observed_variables
+from pymc_pmmh.analysis.observed import observed_variables
 from pymc_pmmh.model.latents import Latent
 from pymc_pmmh.model.structure import Structure, dims_in_fit
 from pymc_pmmh.process.graphs import draws_in, is_draw, read_by_value, rebuild

@@ -13,12 +13,6 @@ from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.process.schedule import as_times
 
 
-def time_dims(process: Layout) -> dict[str, int]:
-    """The dim of time of each path, and its length. Paths that are filtered together may differ."""
-    axes = process.time_axes.items()
-    return {process.dims(rv)[axis]: process.cells[rv].time.shape[axis] for rv, axis in axes}
-
-
 def origin_position(labels: pd.Index, origin: Any) -> int:
     if origin is None:
         return len(labels) - 1

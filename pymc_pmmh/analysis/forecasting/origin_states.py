@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pymc_pmmh.analysis.evaluator import Evaluator
 from pymc_pmmh.analysis.fits.fit import Fit
-from pymc_pmmh.analysis.observed import Evaluator
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.state import State
 

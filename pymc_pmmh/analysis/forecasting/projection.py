@@ -15,11 +15,12 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 from scipy import stats
 
-from pymc_pmmh.analysis.fits.fit import Fit, with_progress
+from pymc_pmmh.analysis.evaluator import Draws, Evaluator
+from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.analysis.forecasting.feedback import Feed
 from pymc_pmmh.analysis.forecasting.future_model import Carried, FutureModel, FutureRows
 from pymc_pmmh.analysis.forecasting.origin_states import origin_states
-from pymc_pmmh.analysis.observed import Draws, Evaluator
+from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.parameters import Parameters
 from pymc_pmmh.process.graphs import draws_in

@@ -8,8 +8,8 @@ import numpy as np
 import pymc as pm
 from scipy.special import logsumexp
 
-from pymc_pmmh.analysis.fits.fit import with_progress
 from pymc_pmmh.analysis.maximum.quasi_newton import QuasiNewton
+from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.estimators.likelihood import SHARED, Likelihood
 from pymc_pmmh.mcmc.moves import FEW, Block, State, Target
 from pymc_pmmh.warmup.constants import COUNTS

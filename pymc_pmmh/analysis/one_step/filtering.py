@@ -114,3 +114,13 @@ class StepAhead:
 
     def explain(self, theta: np.ndarray) -> str:
         return self.stages[-1].workspace.explain(theta, self._seeds())
+
+    def warn_if_rough(self) -> None:
+        if self.doubtful:
+            first = np.nanmax(self.layout.timeline.times[:, self.doubtful[0]])
+            warnings.warn(
+                f"The filter of {self.layout.name} rests on few particles at {len(self.doubtful)} "
+                f"of its times, from {first:g} on, so the states there and the next predictions "
+                f"are rough. Raise `num_particles` above {self.stages[0].settings.particles}.",
+                stacklevel=3,
+            )

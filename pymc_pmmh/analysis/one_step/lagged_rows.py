@@ -12,7 +12,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
-from pymc_pmmh.analysis.observed import Evaluator, Observed
+from pymc_pmmh.analysis.evaluator import Evaluator
+from pymc_pmmh.analysis.observed import Observed
 from pymc_pmmh.model.latents import Cells
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.parameters import Parameters

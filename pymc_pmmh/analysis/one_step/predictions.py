@@ -1,29 +1,29 @@
 """One-step-ahead predictions: each observation as it was foreseen from the earlier ones."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.op import RandomVariable
 
-from pymc_pmmh.analysis.fits.fit import Fit, as_dataset, with_progress
-from pymc_pmmh.analysis.forecasting.future_times import time_dims
-from pymc_pmmh.analysis.observed import Draws, Observed, observed_variables, redrawn
+from pymc_pmmh.analysis.evaluator import Draws
+from pymc_pmmh.analysis.fits.fit import Fit, most_central
+from pymc_pmmh.analysis.fits.same_model import check_same_model
+from pymc_pmmh.analysis.observed import Observed, redrawn
 from pymc_pmmh.analysis.one_step.filtering import StepAhead
 from pymc_pmmh.analysis.one_step.lagged_rows import draw_rows
+from pymc_pmmh.analysis.one_step.variables import (
+    predictable,
+    read_at_the_same_time,
+    reading_the_past,
+)
+from pymc_pmmh.analysis.output import as_dataset, with_progress
 from pymc_pmmh.analysis.placement import time_axis
 from pymc_pmmh.estimators.likelihood import Likelihood, check_count
-from pymc_pmmh.model.latents import is_process
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.structure import dims_in_fit
-from pymc_pmmh.process.graphs import detached
-from pymc_pmmh.process.values import Values
 
 BUDGET, MOST_FROM_A_RUN = 1e9, 16
 """Where the filters would take more nanoseconds than this, each run gives several draws."""
@@ -64,14 +64,15 @@ def one_step_ahead(
         posterior = likelihood.parameters.from_point(idata)[None]
     else:
         fit = Fit(idata, model, latent, guide)
-        fit.check_same_model()
+        check_same_model(fit)
         likelihood, latent, posterior = fit.likelihood, fit.latent, fit.thetas_as_they_stand()
     if not likelihood.processes:
         raise ValueError("The model has no latent process, so its data have no order in time.")
     structure, model = likelihood.structure, likelihood.model
     unguided = Likelihood(model, latent) if likelihood.has_guide else likelihood
+    central = posterior[most_central(posterior)].copy()
     filters = [
-        StepAhead(estimator, layout, plain.simulate, _central(posterior), particles, rng)
+        StepAhead(estimator, layout, plain.simulate, central, particles, rng)
         for estimator, layout, plain in zip(
             likelihood.estimators, likelihood.layouts, unguided.estimators, strict=True
         )
@@ -81,20 +82,13 @@ def one_step_ahead(
         likelihood, filters, posterior, draws, progressbar
     )
     for own in filters:
-        if own.doubtful:
-            first = np.nanmax(own.layout.timeline.times[:, own.doubtful[0]])
-            warnings.warn(
-                f"The filter of {own.layout.name} rests on few particles at {len(own.doubtful)} "
-                f"of its times, from {first:g} on, so the states there and the next predictions "
-                f"are rough. Raise `num_particles` above {own.stages[0].settings.particles}.",
-                stacklevel=2,
-            )
+        own.warn_if_rough()
 
-    variables = list(_predictable(likelihood))
+    variables = list(predictable(likelihood))
     point = {model[name]: v for name, v in likelihood.parameters.to_point(thetas[0]).items()}
     point |= {rv: values[0] for rv, values in filtered.items()}
-    afresh = list(_read_at_the_same_time(likelihood, variables, point))
-    lagged = _reading_the_past(likelihood)
+    afresh = list(read_at_the_same_time(likelihood, variables, point))
+    lagged = reading_the_past(likelihood)
     present = [own for own in variables if own.name not in lagged]
     if any(rv not in [own.rv for own in present] for pair in afresh for rv in pair):
         raise ValueError(
@@ -103,10 +97,8 @@ def one_step_ahead(
         )
     rows = redrawn(structure, present, thetas, predicted, int(rng.integers(2**63)), afresh)
     for variable in (own for own in variables if own.name in lagged):
-        layout, place = (
-            lagged[variable.name],
-            time_axis(likelihood, variable.name, variable.data.shape),
-        )
+        layout = lagged[variable.name]
+        place = time_axis(likelihood, variable.name, variable.data.shape)
         assert place is not None
         rows[variable.name] = draw_rows(
             structure.parameters, layout, variable, *place, thetas, whole_states[layout], rng
@@ -121,11 +113,6 @@ def one_step_ahead(
         "filtered": as_dataset(states, model.coords, samples),
     }
     return xr.DataTree.from_dict(groups)
-
-
-def _central(thetas: np.ndarray) -> np.ndarray:
-    scaled = (thetas - np.median(thetas, axis=0)) / (thetas.std(axis=0) + 1e-300)
-    return thetas[(scaled**2).sum(axis=1).argmin()].copy()
 
 
 def _states(
@@ -145,7 +132,7 @@ def _states(
     both = {rv: np.empty((2, draws, *at.unit.shape), rv.dtype) for rv, at in cells.items()}
     wholes = {
         layout: np.empty((draws, *layout.timeline.kept.shape, layout.size))
-        for layout in _reading_the_past(likelihood).values()
+        for layout in reading_the_past(likelihood).values()
     }
     groups = np.array_split(np.arange(draws), runs)
     for run in with_progress(range(runs), "One step ahead", progressbar):
@@ -162,79 +149,6 @@ def _states(
                 wholes[own.layout][group] = states[0]
     predicted, filtered = ({rv: values[i] for rv, values in both.items()} for i in range(2))
     return thetas, predicted, filtered, wholes
-
-
-def _reading_the_past(likelihood: Likelihood) -> dict[str, Layout]:
-    """By name, the data that read a lag, a running sum or a kept effect, with their process."""
-    processes = likelihood.processes
-    return {r.term.name: own for own in processes for r in own.rows if not r.read_the_present}
-
-
-def _predictable(likelihood: Likelihood) -> Iterator[Observed]:
-    times = {dim for process in likelihood.processes for dim in time_dims(process)}
-    rows = (rows for process in likelihood.processes for rows in process.rows)
-    unplaced = {own.term.name for own in rows if np.any(own.is_timeless)}
-    lagged = _reading_the_past(likelihood)
-    effects = (rows for own in likelihood.layouts if not own.is_process for rows in own.rows)
-    timeless = {own.term.name for own in effects}
-    for own in observed_variables(likelihood.structure):
-        op = own.whole.owner.op
-        core = own.dims[len(own.dims) - op.ndim_supp :]
-        if own.name in timeless:
-            reason = "it reads independent effects, which have no order in time"
-        elif not own.can_be_drawn:
-            reason = "give its CustomDist a `random` or a `dist`"
-        elif times.intersection(core) or is_process(own.whole) or isinstance(op, pm.GARCH11):
-            reason = "its times can only be drawn all together"
-        elif own.name in lagged and not (
-            isinstance(op, RandomVariable)
-            and not any((op.ndim_supp, *op.ndims_params))
-            and own.name not in unplaced
-            and time_axis(likelihood, own.name, own.data.shape)
-        ):
-            reason = (
-                "it reads a lag, a running sum or a series' own effect. Make that a named state"
-            )
-        else:
-            yield own
-            continue
-        warnings.warn(f"The predictions leave out '{own.name}': {reason}.", stacklevel=3)
-
-
-def _read_at_the_same_time(
-    likelihood: Likelihood, variables: Sequence[Observed], point: Mapping[Variable, Any]
-) -> Iterator[tuple[Variable, Variable]]:
-    """Each variable, with another whose value it reads before that value is known.
-
-    The rows that change with the other's last time, and with no earlier one, tell which these are.
-    """
-    placeholders = likelihood.structure.placeholders
-    given = {placeholders[rv]: np.asarray(value) for rv, value in point.items()}
-    for reader in variables:
-        for other in variables:
-            if other.rv not in ancestors(reader.whole.owner.inputs, placeholders):
-                continue
-            if (found := time_axis(likelihood, other.name, other.data.shape)) is None:
-                continue
-            axis, times = found
-            blank = other.rv.type()
-            dist = detached(reader.rv, placeholders | {other.rv: blank})
-            logp = pm.logp(dist, placeholders[reader.rv])
-            is_last = (times == times.max()).reshape(-1, *[1] * (other.data.ndim - axis - 1))
-            before, last, earlier = (
-                Values({**given, blank: (other.data + nudge).astype(blank.dtype)})[logp]
-                for nudge in (0, is_last, ~is_last)
-            )
-            reads_last, reads_earlier = (
-                ~np.isclose(before, own, 0, 0, equal_nan=True) for own in (last, earlier)
-            )
-            if (reads_last & reads_earlier).any():
-                raise ValueError(
-                    f"'{reader.name}' reads '{other.name}' both at its own time and at others. "
-                    "Put the earlier values in a `pm.Data` of their own, and read those."
-                )
-            if reads_last.any():
-                yield reader.rv, other.rv
 
 
 def _for_arviz(variables: Sequence[Observed], rows: Mapping[str, np.ndarray]) -> tuple[Any, Any]:

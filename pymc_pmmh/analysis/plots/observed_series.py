@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from pymc_pmmh.analysis.fits.fit import Fit
-from pymc_pmmh.analysis.forecasting.future_times import time_dims
 from pymc_pmmh.analysis.observed import Observed, observed_variables, redrawn
 from pymc_pmmh.analysis.placement import row_numbers
 from pymc_pmmh.model.layout import Layout, Rows
@@ -47,7 +46,7 @@ def observed_series(
                 values = xr.DataArray(
                     draws[name][None], dims=("chain", "draw", *own.dims), name=name
                 )
-            if time_dims(process).keys() & own.dims:
+            if process.time_lengths.keys() & own.dims:
                 yield values.assign_coords({d: fit.labels(d, values.sizes[d]) for d in own.dims})
             elif data.size == np.size(rows.term.present):
                 yield from _by_series(fit, process, rows, own, values, kept)

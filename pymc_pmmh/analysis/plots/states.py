@@ -1,9 +1,7 @@
-"""Pictures of a fit, on any backend of `arviz_plots`."""
+"""The plot of each path, with its data and its forecasts."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import cycle, zip_longest
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,59 +10,29 @@ import pymc as pm
 import xarray as xr
 from arviz_plots import PlotCollection, visuals
 
-from pymc_pmmh.analysis.diagnosis.diagnose import noise_at_draws
-from pymc_pmmh.analysis.diagnosis.outliers import predictive_densities
 from pymc_pmmh.analysis.fits.fit import Fit
-from pymc_pmmh.analysis.forecasting.future_times import time_dims
+from pymc_pmmh.analysis.fits.lost_states import check_paths
+from pymc_pmmh.analysis.fits.same_model import check_same_model
+from pymc_pmmh.analysis.plots.figure import (
+    CHAINS,
+    DATA,
+    NO_DATA,
+    PAST,
+    draw_bands,
+    new_figure,
+    tidied,
+    time_values,
+)
 from pymc_pmmh.analysis.plots.observed_series import fitted_draws, observed_series
 from pymc_pmmh.model.structure import variable_names
 
-PAST, FUTURE, DATA = "#1f77b4", "#e8751a", "#333333"
-CHAINS = (PAST, FUTURE, "#2ca02c", "#9467bd", "#8c564b", "#e377c2")
 SCENARIOS = CHAINS[1:]
 LEGENDS = {"matplotlib": "label", "plotly": "name", "bokeh": "legend_label"}
 """The keyword by which each backend names a line."""
 MAX_PANELS = 24
-NO_DATA = xr.DataArray(np.nan)
 
 type Panels = dict[str, tuple[xr.DataArray, str]]
 """By title, a series and its dim of time."""
-
-
-def _figure(
-    titles: Sequence[str], backend: str | None, **kwargs: Any
-) -> tuple[PlotCollection, list[Any]]:
-    columns = 1 + (len(titles) > 4)
-    rows = math.ceil(len(titles) / columns)
-    size = {"figsize": (400 + 500 * columns, 40 + 230 * rows), "figsize_units": "dots"}
-    kwargs["figure_kwargs"] = size | kwargs.get("figure_kwargs", {})
-    panels = xr.Dataset(dict.fromkeys(titles, 0))
-    kwargs.setdefault("col_wrap", columns)
-    plots = PlotCollection.wrap(panels, cols=["__variable__"], backend=backend, **kwargs)
-    targets = [plots.get_target(title, {}) for title in titles]
-    for title, target in zip(titles, targets, strict=True):
-        visuals.labelled_title(NO_DATA, target, text=title)
-    return plots, targets
-
-
-def _tidied(plots: PlotCollection) -> PlotCollection:
-    """Keep Matplotlib's titles and times from overlapping. The other backends see to that."""
-    if plots.backend == "matplotlib":
-        from matplotlib.category import StrCategoryLocator
-        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-        from matplotlib.ticker import MaxNLocator
-
-        figure = plots.viz["figure"].item()
-        figure.set_layout_engine("constrained")
-        for axes in figure.axes:
-            axes.tick_params(labelbottom=True)  # A shared axis would hide all but the lowest.
-            if axes.get_legend_handles_labels()[0]:
-                axes.legend(frameon=False)
-            if isinstance(locator := axes.xaxis.get_major_locator(), AutoDateLocator):
-                axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
-            elif isinstance(locator, StrCategoryLocator):
-                axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    return plots
 
 
 def _panels(variables: Iterable[xr.DataArray], times: set[str]) -> Panels:
@@ -88,41 +56,13 @@ def _within(values: xr.DataArray, kept: Mapping[Any, xr.DataArray]) -> xr.DataAr
     return values
 
 
-def _axis(index: pd.Index) -> np.ndarray:
-    index = pd.Index(index.tolist())  # PyMC stores periods as plain objects.
-    if isinstance(index, pd.TimedeltaIndex):
-        return np.asarray(index / pd.Timedelta(days=1))
-    return np.asarray(index.to_timestamp() if hasattr(index, "to_timestamp") else index)
-
-
-def _axis_after(past: np.ndarray, future: np.ndarray) -> np.ndarray:
+def _times_after(past: np.ndarray, future: np.ndarray) -> np.ndarray:
     """Where a forecast could not continue uneven labels, its times follow at their mean spacing."""
     kinds = past.dtype.kind + future.dtype.kind
     can_be_spaced = set(kinds) <= set("Miuf")
     if not can_be_spaced or kinds == "MM" or ("M" not in kinds and future[0] > past[-1]):
         return future
     return past[-1] + (past[-1] - past[0]) / max(len(past) - 1, 1) * np.arange(1, len(future) + 1)
-
-
-def _bands(
-    target: Any, x: np.ndarray, draws: xr.DataArray, probs: Sequence[float], color: str,
-    alpha: float = 0.22, with_centre: bool = True, **legend: Any,
-) -> None:  # fmt: skip
-    samples = "chain", "draw"
-    # The quantiles of an indicator are all 0 or 1, and would hide its probability.
-    is_indicator = draws.isin([0, 1]).all()
-    centre = (draws.mean(samples) if is_indicator else draws.median(samples)).values
-    shade = {"color": color, "alpha": alpha}
-    for prob in () if is_indicator else probs:
-        low, high = draws.quantile([(1 - prob) / 2, (1 + prob) / 2], samples).values
-        if len(x) > 1:
-            visuals.fill_between_y(NO_DATA, target, x=x, y_bottom=low, y_top=high, **shade)
-        else:  # At a single time a band has no width, and a line no length.
-            visuals.line_xy(NO_DATA, target, x=x.repeat(2), y=np.r_[low, high], width=6, **shade)
-    if with_centre and len(x) > 1:
-        visuals.line_xy(NO_DATA, target, x=x, y=centre, color=color, width=1.2, **legend)
-    elif with_centre:
-        visuals.scatter_xy(NO_DATA, target, x=x, y=centre, color=color, size=16, **legend)
 
 
 def _misfit(state: xr.DataArray, data: xr.DataArray) -> float:
@@ -166,6 +106,28 @@ def _in_time(predictions: xr.Dataset, times: Iterable[str]) -> Iterator[xr.DataA
         yield values
 
 
+def _in_time_order(fit: Fit, names: Sequence[str], times: Mapping[str, pd.Index]) -> xr.Dataset:
+    """These variables of the posterior, which may have been sorted by anything."""
+    posterior = fit.posterior.drop_vars(set(fit.posterior) - set(names))
+    if not names or any(n not in posterior or not {*times} & {*posterior[n].dims} for n in names):
+        raise ValueError(
+            f"There is no path to plot: each of {names} must be in the posterior, with a dim of "
+            "time."
+        )
+    for dim, labels in times.items():
+        if dim in posterior.dims and labels.is_unique:
+            order = labels.get_indexer(posterior.get_index(dim)).argsort()
+            posterior = posterior.isel({dim: order})
+    return posterior
+
+
+def _legend(backend: str, label: str) -> dict[str, Any]:
+    """The keywords that put a line in the legend."""
+    if not label or backend not in LEGENDS:
+        return {}
+    return {LEGENDS[backend]: label} | ({"showlegend": True} if backend == "plotly" else {})
+
+
 def plot_states(
     idata: xr.DataTree, var_names: Any = None, *, forecast: Any = None,
     coords: dict[str, Any] | None = None, ci_probs: Sequence[float] = (0.5, 0.9),
@@ -194,32 +156,17 @@ def plot_states(
         Passed to `PlotCollection.wrap`.
     """
     fit = Fit(idata, model, latent, None)
-    fit.check_same_model()
-    fit.check_paths()
+    check_same_model(fit)
+    check_paths(fit)
     if not (processes := fit.likelihood.processes):
         raise ValueError(
             "The model has no latent process, so there is no path to plot. For independent effects "
             "use `az.plot_forest`."
         )
-    times = {
-        dim: fit.labels(dim, length)
-        for process in processes
-        for dim, length in time_dims(process).items()
-    }
+    times = {dim: fit.labels(dim, n) for own in processes for dim, n in own.time_lengths.items()}
     paths = [rv.name for process in processes for rv in process.time_axes]
-    names = paths if var_names is None else variable_names(var_names)
-    posterior = fit.posterior.drop_vars(set(fit.posterior) - set(names))
-    if not names or any(n not in posterior or not {*times} & {*posterior[n].dims} for n in names):
-        raise ValueError(
-            f"There is no path to plot: each of {names} must be in the posterior, with a dim of "
-            "time."
-        )
-    for dim, labels in times.items():
-        if dim in posterior.dims and labels.is_unique:
-            posterior = posterior.isel(
-                {dim: labels.get_indexer(posterior.get_index(dim)).argsort()}
-            )
-    coords = coords or {}
+    names, coords = paths if var_names is None else variable_names(var_names), coords or {}
+    posterior = _in_time_order(fit, names, times)
     posterior = posterior.sel({dim: at for dim, at in coords.items() if dim in posterior.dims})
     kept = {dim: at for dim, at in posterior.coords.items() if dim not in ("chain", "draw")}
     untimed = {dim: at for dim, at in kept.items() if dim not in times}
@@ -250,66 +197,33 @@ def plot_states(
     ]
     is_one_axis = len({tuple(labels) for labels in times.values()}) == 1
     kwargs["figure_kwargs"] = {"sharex": is_one_axis} | kwargs.get("figure_kwargs", {})
-    plots, targets = _figure(shown, backend, **kwargs)
+    plots, targets = new_figure(shown, backend, **kwargs)
     for title, target in zip(titles, targets, strict=True):
         past, time = (data | states)[title]
         visuals.labelled_x(NO_DATA, target, text=time)
         if title in states:
-            _bands(target, _axis(past.get_index(time)), past, ci_probs, PAST)
+            draw_bands(target, time_values(past.get_index(time)), past, ci_probs, PAST)
         for guest in guests[title]:
             series, dim = data[guest]
-            x = _axis(series.get_index(dim))
+            x = time_values(series.get_index(dim))
             visuals.scatter_xy(NO_DATA, target, x=x, y=series.values, color=DATA, size=6)
         for series, dim in (
             fitted[guest] for guest in guests[title] if guest in fitted.keys() - {title}
         ):
             # Two full sets of bands in one panel would blur.
-            x = _axis(series.get_index(dim))
-            _bands(target, x, series, sorted(ci_probs)[-1:], PAST, 0.1, with_centre=False)
+            x = time_values(series.get_index(dim))
+            draw_bands(target, x, series, sorted(ci_probs)[-1:], PAST, 0.1, with_centre=False)
         for (label, own), ahead, color in zip(scenarios.items(), futures, cycle(SCENARIOS)):
-            before = _axis(times[time][: len(times[time]) - own.attrs.get("times_after_origin", 0)])
-            legend: dict[str, Any] = {}
-            if label and target is targets[0] and plots.backend in LEGENDS:
-                legend = {LEGENDS[plots.backend]: label}
-                legend |= {"showlegend": True} if plots.backend == "plotly" else {}
+            before = time_values(
+                times[time][: len(times[time]) - own.attrs.get("times_after_origin", 0)]
+            )
+            legend = _legend(plots.backend, label) if target is targets[0] else {}
             # For the same reason, the data's forecast hides the state's.
             for name in [guest for guest in guests[title] if guest in ahead] or {title} & {*ahead}:
                 series, dim = ahead[name]
-                x = _axis_after(before, _axis(series.get_index(dim)))
-                _bands(target, x, series, ci_probs, color, **legend)
+                x = _times_after(before, time_values(series.get_index(dim)))
+                draw_bands(target, x, series, ci_probs, color, **legend)
                 legend = {}
         if title in fitted:
-            _bands(target, _axis(past.get_index(time)), fitted[title][0], ci_probs, PAST)
-    return _tidied(plots)
-
-
-def plot_estimator(
-    idata: xr.DataTree, *, model: pm.Model | None = None, latent: Any = None, guide: Any = "auto",
-    estimator: Callable[..., Any] | None = None, random_seed: Any = None, progressbar: bool = True,
-    backend: str | None = None, **kwargs: Any,
-) -> PlotCollection:  # fmt: skip
-    """Plot the trace of log Ẑ, its noise across the posterior, and how well the data are predicted.
-
-    `model`, `latent`, `guide` and `estimator` are those that `PMMH` had. Further keywords go to
-    `PlotCollection.wrap`.
-    """
-    fit = Fit(idata, model, latent, guide, estimator)
-    rng = np.random.default_rng(random_seed)
-    densities = {own.name: predictive_densities(fit, own, rng) for own in fit.likelihood.processes}
-    log_z = fit.stats["log_z_hat"]
-    titles = ["log Ẑ of each chain", "Standard deviation of log Ẑ, which should be near 1 or below"]
-    titles += [f"Log predictive density of the data of {name}" for name in densities]
-    plots, (trace, noise, *others) = _figure(titles, backend, **kwargs)
-    line = partial(visuals.line_xy, NO_DATA, width=0.8)
-    for chain, color in zip(log_z.values, cycle(CHAINS)):
-        line(trace, x=log_z["draw"].values, y=chain, color=color, alpha=0.7)
-    draws, variances = noise_at_draws(fit, rng, progressbar)
-    levels = log_z.values.ravel()[draws]
-    visuals.scatter_xy(NO_DATA, noise, x=levels, y=np.sqrt(variances), color=PAST)
-    line(noise, x=np.array([levels.min(), levels.max()]), y=np.ones(2), color=DATA)
-    for target, own in zip(others, densities.values(), strict=True):
-        x, lowest = _axis(own.get_index("time")), own.min("unit").values
-        visuals.scatter_xy(NO_DATA, target, x=x, y=lowest, color=PAST, size=6)
-    for target, label in zip_longest([trace, noise, *others], ["draw", "log Ẑ"], fillvalue="time"):
-        visuals.labelled_x(NO_DATA, target, text=label)
-    return _tidied(plots)
+            draw_bands(target, time_values(past.get_index(time)), fitted[title][0], ci_probs, PAST)
+    return tidied(plots)

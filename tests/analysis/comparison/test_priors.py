@@ -16,7 +16,8 @@ from scipy import stats
 from pymc_pmmh import evidence
 from pymc_pmmh.analysis.comparison import prior_bounds
 from pymc_pmmh.analysis.comparison.prior_bounds import bounds_of, log_mass
-from pymc_pmmh.analysis.comparison.priors import NORMALISED, check_normalised
+from pymc_pmmh.analysis.comparison.priors import check_normalised
+from pymc_pmmh.analysis.comparison.supports import NORMALISED
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.structure import Structure
 from pymc_pmmh.process.graphs import detached, rebuild

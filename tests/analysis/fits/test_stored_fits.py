@@ -19,6 +19,7 @@ from scipy.special import logsumexp
 
 import pymc_pmmh as pp
 from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.fits.same_model import check_same_model
 
 matplotlib.use("Agg")
 QUIET = {"random_seed": 1, "progressbar": False}
@@ -121,10 +122,10 @@ def test_format_1_refuses_another_model(old):
 @pytest.mark.filterwarnings("error:An array in the model")
 def test_format_1_knows_its_data(monkeypatch):
     idata = load("series")
-    Fit(idata, freeze_dims_and_data(old_models.series()), None).check_same_model()
+    check_same_model(Fit(idata, freeze_dims_and_data(old_models.series()), None))
     monkeypatch.setattr(old_models, "SERIES", SERIES * (1 + 2e-16))
     with pytest.warns(UserWarning, match="last digits"):
-        Fit(idata, old_models.series(), None).check_same_model()
+        check_same_model(Fit(idata, old_models.series(), None))
     monkeypatch.setattr(old_models, "SERIES", SERIES + 1e-6)
     with pytest.raises(ValueError, match="data differ"):
         Fit(idata, old_models.series(), None)
@@ -180,7 +181,7 @@ def test_an_exact_fit_of_another_version_refuses_the_least_change():
         for name in ("lp", "log_z_hat"):
             idata.sample_stats[name] += shift
         with outcome:
-            Fit(idata, model, None).check_same_model()
+            check_same_model(Fit(idata, model, None))
 
 
 def test_short_stretches_that_each_estimate_again_give_the_posterior():
@@ -203,8 +204,8 @@ def test_short_stretches_that_each_estimate_again_give_the_posterior():
 def test_very_noisy_estimates_are_not_taken_for_another_model(build, options):
     model = build()
     idata = unrebuildable(sample(model, **{"draws": 50, "tune": 30, "guide": None} | options))
-    Fit(idata, model, None).check_same_model()
+    check_same_model(Fit(idata, model, None))
     for name in ("lp", "log_z_hat"):
         idata.sample_stats[name] += 1000
     with pytest.raises(ValueError, match="another likelihood"):
-        Fit(idata, model, None).check_same_model()
+        check_same_model(Fit(idata, model, None))

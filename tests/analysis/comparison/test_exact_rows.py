@@ -9,8 +9,9 @@ from fits import sample
 from scipy import stats
 
 from pymc_pmmh import MarkovProcess, compute_group_log_likelihood, lfo
-from pymc_pmmh.analysis.placement import UNPLACED, place_exact_rows, times_of_exact_rows
+from pymc_pmmh.analysis.comparison.exact_rows import place_exact_rows, times_of_exact_rows
 from pymc_pmmh.estimators.likelihood import Likelihood
+from pymc_pmmh.model.layout import UNPLACED
 
 QUIET = {"random_seed": 0, "progressbar": False}
 TIME = np.arange(6.0)
