@@ -33,3 +33,8 @@ class Evaluator:
                 reseed_rngs(self._rngs, [seed, draw])
             results.append(self._function(theta, *(inputs[v][draw] for v in self._inputs)))
         return [np.array(values) for values in zip(*results, strict=True)]
+
+
+def along(axis: int, positions: np.ndarray | slice) -> tuple[np.ndarray | slice, ...]:
+    """An index along a variable's axis, in an array that has a first axis of draws."""
+    return *[slice(None)] * (axis + 1), positions

@@ -12,8 +12,9 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+from pymc_pmmh.analysis.forecasting.carried import Carried
 from pymc_pmmh.analysis.forecasting.future_data import FutureData, Rows
-from pymc_pmmh.analysis.forecasting.future_model import Carried, FutureModel
+from pymc_pmmh.analysis.forecasting.future_model import FutureModel
 from pymc_pmmh.analysis.observed import Observed
 from pymc_pmmh.process.graphs import read_by_value, rebuild, scalar_op_of
 from pymc_pmmh.process.values import Values
@@ -39,9 +40,8 @@ def carried_with_feedback(future_data: FutureData, rows: Rows) -> tuple[Carried,
         carried = future_data.carried(rows)
         feeds = {own.name: Feed(data, _cells(future, carried, own, data)) for own, data in sources}
         for data in future_data.fed:
-            _check_covered(
-                future_data, data, [own.cells for own in feeds.values() if own[0] is data]
-            )
+            cells = [own.cells for own in feeds.values() if own.data is data]
+            _check_covered(future_data, data, cells)
         return carried, feeds
     except ValueError as error:
         if future.back:  # The fitted rows would stand in for the draws, unnoticed.

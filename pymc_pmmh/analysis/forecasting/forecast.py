@@ -13,19 +13,21 @@ from pytensor.graph.traversal import ancestors
 from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.analysis.fits.lost_states import check_paths
 from pymc_pmmh.analysis.fits.same_model import check_same_model
+from pymc_pmmh.analysis.forecasting.carried import Carried
 from pymc_pmmh.analysis.forecasting.feedback import carried_with_feedback
 from pymc_pmmh.analysis.forecasting.future_data import FutureData
-from pymc_pmmh.analysis.forecasting.future_model import Carried, FutureModel
+from pymc_pmmh.analysis.forecasting.future_model import FutureModel
 from pymc_pmmh.analysis.forecasting.future_times import (
+    Continuation,
+    continuations,
     future_labels,
-    future_times,
     leaves_the_fitted_times,
-    origin_position,
 )
-from pymc_pmmh.analysis.forecasting.projection import Process, Projection
+from pymc_pmmh.analysis.forecasting.interventions import intervene
+from pymc_pmmh.analysis.forecasting.projection import Projection
 from pymc_pmmh.analysis.output import as_dataset
 from pymc_pmmh.analysis.placement import time_axis
-from pymc_pmmh.model.structure import dims_in_fit, variable_names
+from pymc_pmmh.model.structure import dims_in_fit
 
 
 def forecast(
@@ -72,9 +74,9 @@ def forecast(
     check_same_model(Fit(idata, model, latent, guide) if isinstance(guide, Mapping) else fit)
     draws = {rv: fit.draws(rv.name) for rv in fit.likelihood.structure.latents}
     check_paths(fit)
-    processes, back = _processes(fit, origin, periods, times)
+    processes, back = continuations(fit, origin, periods, times)
     parameters, thetas = fit.parameters, fit.thetas_as_they_stand()
-    changed = _change(fit, thetas, do or {})
+    changed = intervene(fit, thetas, do or {})
     layout = zip(parameters.rvs, parameters.spans.values(), parameters.shapes, strict=True)
     draws |= {rv: thetas[:, at].reshape(fit.size, *own).astype(rv.dtype) for rv, at, own in layout}
 
@@ -83,8 +85,7 @@ def forecast(
         [(latent, own.times) for own in processes for latent in own.layout.latents],
         draws, back, changed, partial(time_axis, fit.likelihood),
     )  # fmt: skip
-    lengths = {dim: n for own in processes for dim, n in own.layout.time_lengths.items()}
-    future_data = FutureData(future, lengths, processes[0].times.shape[1])
+    future_data = FutureData(future)
     rows = future_data.read(data or {})
     carried, feeds = carried_with_feedback(future_data, rows)
     if any(leaves_the_fitted_times(p.layout.timeline.times, p.start, p.times) for p in processes):
@@ -115,56 +116,8 @@ def forecast(
     return xr.DataTree.from_dict({"predictions": predictions})
 
 
-def _processes(fit: Fit, origin: Any, periods: int | None, times: Any) -> tuple[list[Process], int]:
-    """Each with its origin and future times, and the number of fitted times after the origin."""
-    processes = []
-    for layout in fit.likelihood.processes:
-        start = origin_position(fit.labels(layout.time_dim, layout.timeline.length), origin)
-        if short := [
-            dim for dim, n in layout.time_lengths.items() if layout.timeline.length - n > start
-        ]:
-            raise ValueError(f"`origin` must be no earlier than the first time of '{short[0]}'.")
-        processes.append(Process(layout, start, future_times(layout, start, periods, times)))
-    backs = {own.layout.timeline.length - 1 - own.start for own in processes}
-    if len(backs) > 1:
-        raise ValueError("For an `origin`, the processes must have the same times after it.")
-    return processes, backs.pop()
-
-
-def _change(fit: Fit, thetas: np.ndarray, do: Mapping[Any, Any]) -> list[Any]:
-    """Write the values of `do` into θ, and return the placeholders of those parameters."""
-    parameters, changed = fit.parameters, []
-    names = [rv.name for rv in parameters.rvs]
-    for key, given in do.items():
-        if (name := variable_names(key)[0]) not in names:
-            raise KeyError(
-                f"`do` names '{name}', but the model's parameters are {names}. For a "
-                "Deterministic, change what it is made from. A covariate goes in `data`."
-            )
-        variable, shape = parameters.inputs[names.index(name)], parameters.shapes[names.index(name)]
-        if isinstance(given, xr.DataArray):
-            values, whole = fit.aligned(given.rename(name), shape), (*fit.shape, *shape)
-        else:
-            values = np.asarray(given, float)
-            whole = (*fit.shape, *shape) if values.ndim == 2 + len(shape) else shape
-        try:
-            values = np.broadcast_to(np.broadcast_to(values, whole), (*fit.shape, *shape))
-        except ValueError:
-            raise ValueError(
-                f"'{name}' has shape {shape}, but its value in `do` has {values.shape}. For a "
-                "value in each draw, give a DataArray with the dims `chain` and `draw`."
-            ) from None
-        if np.isnan(values).any() or (
-            not variable.dtype.startswith("float") and (values % 1).any()
-        ):
-            raise ValueError(f"In `do`, '{name}' must be of type {variable.dtype}, with no NaN.")
-        thetas[:, parameters.spans[variable]] = values.reshape(fit.size, -1)
-        changed.append(variable)
-    return changed
-
-
 def _labelled(
-    fit: Fit, results: Mapping[str, np.ndarray], carried: Carried, processes: list[Process],
+    fit: Fit, results: Mapping[str, np.ndarray], carried: Carried, processes: list[Continuation],
     regular: bool,
 ) -> xr.Dataset:  # fmt: skip
     """A dim that has only its future rows loses the model's labels, which are the past's."""

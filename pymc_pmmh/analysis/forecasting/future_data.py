@@ -11,8 +11,9 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
-from pymc_pmmh.analysis.forecasting.future_graphs import RefusedError
-from pymc_pmmh.analysis.forecasting.future_model import Carried, FutureModel
+from pymc_pmmh.analysis.forecasting.carried import Carried
+from pymc_pmmh.analysis.forecasting.future_model import FutureModel
+from pymc_pmmh.analysis.forecasting.readers import RefusedError
 from pymc_pmmh.process.values import Values
 
 type Rows = dict[Variable, np.ndarray]
@@ -22,12 +23,11 @@ type Rows = dict[Variable, np.ndarray]
 class FutureData:
     """Joins future rows to a model's data.
 
-    `lengths` has the fitted length of each process by its dim of time, and `periods` is the number
-    of times after the origin. Future rows of a series take the place of any fitted ones there.
+    Future rows of a series take the place of any fitted ones after the origin.
     """
 
-    def __init__(self, future: FutureModel, lengths: Mapping[str, int], periods: int) -> None:
-        self.future, self.lengths, self.periods = future, lengths, periods
+    def __init__(self, future: FutureModel) -> None:
+        self.future, self.time_lengths, self.periods = future, future.time_lengths, future.periods
         self.model, self.extra = future.structure.model, future.extra
         self.fed: dict[Variable, int] = {}
         """The data that take the forecast's own draws, each with its axis of time."""
@@ -42,7 +42,7 @@ class FutureData:
 
     def _axis(self, variable: Variable) -> int:
         """The axis that grows: that of time, or else the first."""
-        timed = (i for i, dim in enumerate(self._dims(variable)) if dim in self.lengths)
+        timed = (i for i, dim in enumerate(self._dims(variable)) if dim in self.time_lengths)
         return self.fed.get(variable, next(timed, 0))
 
     def _dim(self, variable: Variable) -> str | None:
@@ -51,9 +51,9 @@ class FutureData:
     def _back(self, variable: Variable) -> int:
         """How many fitted rows lie after the origin. Data that are no series only grow."""
         dim, length = self._dim(variable), len(self.past[variable])
-        is_near = any(abs(length - own) <= 1 for own in self.lengths.values())
+        is_near = any(abs(length - own) <= 1 for own in self.time_lengths.values())
         is_observed = variable in ancestors(self.model.rvs_to_values.values())
-        is_series = dim in self.lengths or (dim is None and is_near) or is_observed
+        is_series = dim in self.time_lengths or (dim is None and is_near) or is_observed
         return self.future.back * is_series
 
     def read(self, data: Mapping[str, Any]) -> Rows:
@@ -78,7 +78,7 @@ class FutureData:
                 raise ValueError(
                     f"The future rows of '{name}' must be of type {past.dtype}, with none missing."
                 )
-            if dims[axis] in self.lengths and future.shape[axis] != self.periods:
+            if dims[axis] in self.time_lengths and future.shape[axis] != self.periods:
                 raise ValueError(
                     f"'{name}' must have {self.periods} rows along '{dims[axis]}' in `data`, the "
                     f"future ones only, but has {future.shape[axis]}."
@@ -91,7 +91,7 @@ class FutureData:
 
     def longer(self, rows: Rows) -> dict[Variable, Variable]:
         """What takes the place of each `pm.Data` that grows, and of the length of its dim."""
-        lengths = {dim: length + self.extra for dim, length in self.lengths.items()}
+        lengths = {dim: length + self.extra for dim, length in self.time_lengths.items()}
         longer = {}
         later = {v: future[self._back(v) :] for v, future in rows.items()}
         later |= {v: self.past[v][[-1] * self.extra] for v in self.fed}
@@ -131,7 +131,7 @@ class FutureData:
                     "how the model reads it, or else leave it out of `data`."
                 )
             # Given the whole series, a transition would take its past for the future.
-            by_time = len(self.past[variable]) in self.lengths.values()
+            by_time = len(self.past[variable]) in self.time_lengths.values()
             fewer = rows | {variable: future[: self.periods]}
             if (
                 by_time
@@ -164,7 +164,7 @@ class FutureData:
         given = {carried.data[v] for v in (*rows, *self.fed)}
         for root in graph_inputs(carried.graphs):
             if isinstance(root, pt.TensorConstant | TensorSharedVariable) and root not in given:
-                gaps = np.subtract.outer(np.shape(Values({})[root]), [*self.lengths.values()])
+                gaps = np.subtract.outer(np.shape(Values({})[root]), [*self.time_lengths.values()])
                 if (abs(gaps) <= 1).any():
                     name = f"'{root.name}'" if root.name else "a covariate"
                     raise ValueError(
@@ -174,7 +174,7 @@ class FutureData:
                     )
 
     def _attempt(self, rows: Rows) -> Carried:
-        timed = {v for v in self.past if v in rows or self._dim(v) in self.lengths}
+        timed = {v for v in self.past if v in rows or self._dim(v) in self.time_lengths}
         return self.future.carried(self.longer(rows), timed)
 
     def _is_same(self, carried: Carried, rows: Rows) -> bool:
@@ -192,11 +192,13 @@ class FutureData:
         It makes up rows for all data that may need some, and sees which it cannot do without.
         """
         growth = {len(self.past[v]): len(future) for v, future in rows.items()}
-        growth |= dict.fromkeys(self.lengths.values(), self.periods)
+        growth |= dict.fromkeys(self.time_lengths.values(), self.periods)
         wanted = {}
         for variable, past in self.past.items():
             # A series that is read at a lag or a lead may be a row shorter, or longer.
-            is_series = self._dim(variable) is None and len(past) + 1 >= min(self.lengths.values())
+            is_series = self._dim(variable) is None and len(past) + 1 >= min(
+                self.time_lengths.values()
+            )
             count = growth.get(len(past), self.periods * is_series)
             if count > len(rows.get(variable, ())) and variable not in self.fed:
                 wanted[variable] = count

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -16,11 +16,14 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 
 from pymc_pmmh.analysis.evaluator import Draws
-from pymc_pmmh.analysis.forecasting.future_graphs import Reader, RefusedError, Replacements
+from pymc_pmmh.analysis.forecasting.carried import Carried, FutureRows, Replacements
+from pymc_pmmh.analysis.forecasting.knots import check_knots
 from pymc_pmmh.analysis.forecasting.longer_draws import longer_draw
+from pymc_pmmh.analysis.forecasting.readers import Reader, RefusedError
 from pymc_pmmh.analysis.observed import observed_variables
 from pymc_pmmh.model.latents import Latent
-from pymc_pmmh.model.structure import Structure, dims_in_fit
+from pymc_pmmh.model.layout import time_lengths
+from pymc_pmmh.model.structure import Structure
 from pymc_pmmh.process.graphs import draws_in, is_draw, read_by_value, rebuild
 from pymc_pmmh.process.op import Dynamics
 from pymc_pmmh.process.schedule import check_times, schedule
@@ -28,50 +31,6 @@ from pymc_pmmh.process.values import Values
 
 type TimeAxis = Callable[[str, tuple[int, ...]], tuple[int, np.ndarray] | None]
 """`placement.time_axis`, for the model."""
-
-
-class FutureRows(NamedTuple):
-    """A variable on the longer data, and its positions after the origin along its axis of time."""
-
-    graph: Variable
-    shape: tuple[int, ...]
-    axis: int = 0
-    positions: np.ndarray = np.zeros(0, int)
-    """None, for a variable that has no time."""
-
-    @property
-    def future_part(self) -> Variable:
-        return self.graph.take(self.positions, self.axis) if len(self.positions) else self.graph
-
-
-class Carried(NamedTuple):
-    """The graphs that a forecast runs."""
-
-    data: Replacements
-    """The constant that takes the place of each `pm.Data` with future rows."""
-    steps: dict[Variable, Variable]
-    """What takes the place of each output of a transition, and of each path that it reads."""
-    rows: dict[str, FutureRows]
-    """A draw of each observed variable that has future rows."""
-    deterministics: dict[str, FutureRows]
-    left_out: dict[str, str]
-    """Why some variables are not forecast."""
-    values: list[np.ndarray]
-    """Numbers that change whenever the data change the forecast."""
-
-    @property
-    def graphs(self) -> list[Variable]:
-        variables = (self.rows | self.deterministics).values()
-        return [*self.steps.values(), *(own.graph for own in variables)]
-
-    def replaced(self, values: Replacements) -> "Carried":
-        new = iter(rebuild(self.graphs, values))
-        return self._replace(
-            data={data: values.get(own, own) for data, own in self.data.items()},
-            steps={step: next(new) for step in self.steps},
-            rows={name: own._replace(graph=next(new)) for name, own in self.rows.items()},
-            deterministics={k: v._replace(graph=next(new)) for k, v in self.deterministics.items()},
-        )
 
 
 class FutureModel:
@@ -89,16 +48,12 @@ class FutureModel:
         self.structure, self.draws, self.back = structure, draws, back
         self.changed, self.time_axis = changed, time_axis
         self.observed = observed_variables(structure)
-        self.periods = futures[0][1].shape[1]
+        self.periods: int = futures[0][1].shape[1]
         self.extra = max(self.periods - back, 0)
         """How many times the forecast adds to the fitted ones."""
         self.lengths = {structure.trial.shape(own.dynamics.times)[1] for own, _ in futures}
-        self.time_dims = {
-            dims_in_fit(structure.model, rv.name, rv.ndim)[axis]: cells.time.shape[axis]
-            for latent, _ in futures
-            for rv, cells in latent.cells.items()
-            for axis in latent.time_axes
-        }
+        """How many times each process has. A path may be shorter than its process."""
+        self.time_lengths = time_lengths(structure.model, [own for own, _ in futures])
         placeholders = structure.placeholders
         # A coefficient of zero would hide a change in its covariate, so there are two points.
         self.points = [
@@ -191,7 +146,7 @@ class FutureModel:
         carried = Carried(longer, dict(paths), {}, {}, {}, [])
 
         def replacements(reader: Reader, new: Replacements) -> dict[Variable, Variable]:
-            reader.check_knots(new, timed)
+            check_knots(reader, new, timed)
             graphs, values = reader.carried(new)
             carried.values.extend(values)
             return dict(zip(reader.graphs, graphs, strict=True))
@@ -259,7 +214,9 @@ class FutureModel:
     def _falls_short(self, name: str, shape: tuple[int, ...]) -> int | None:
         """The length of a variable's dim of time, if that has not grown with the paths."""
         dims = self.structure.model.named_vars_to_dims.get(name, ())
-        lengths = (n for dim, n in zip(dims, shape, strict=False) if self.time_dims.get(dim) == n)
+        lengths = (
+            n for dim, n in zip(dims, shape, strict=False) if self.time_lengths.get(dim) == n
+        )
         return next(lengths, None) if self.extra else None
 
     def _rows(

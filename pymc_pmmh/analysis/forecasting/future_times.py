@@ -2,18 +2,45 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_pmmh.analysis.fits.fit import Fit
 from pymc_pmmh.estimators.likelihood import check_count
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.process.schedule import as_times
 
 
-def origin_position(labels: pd.Index, origin: Any) -> int:
+class Continuation(NamedTuple):
+    """A process, and the later `times` at which to keep its state, with a row for each unit."""
+
+    layout: Layout
+    start: int
+    """The position of the origin in its path."""
+    times: np.ndarray
+
+
+def continuations(
+    fit: Fit, origin: Any, periods: int | None, times: Any
+) -> tuple[list[Continuation], int]:
+    """Each with its origin and future times, and the number of fitted times after the origin."""
+    processes = []
+    for layout in fit.likelihood.processes:
+        start = _origin_position(fit.labels(layout.time_dim, layout.timeline.length), origin)
+        for dim, length in layout.time_lengths.items():
+            if layout.timeline.length - length > start:
+                raise ValueError(f"`origin` must be no earlier than the first time of '{dim}'.")
+        processes.append(Continuation(layout, start, _future_times(layout, start, periods, times)))
+    backs = {own.layout.timeline.length - 1 - own.start for own in processes}
+    if len(backs) > 1:
+        raise ValueError("For an `origin`, the processes must have the same times after it.")
+    return processes, backs.pop()
+
+
+def _origin_position(labels: pd.Index, origin: Any) -> int:
     if origin is None:
         return len(labels) - 1
     with suppress(KeyError, TypeError, ValueError, pd.errors.InvalidIndexError):
@@ -29,7 +56,7 @@ def origin_position(labels: pd.Index, origin: Any) -> int:
     )
 
 
-def future_times(process: Layout, start: int, periods: int | None, times: Any) -> np.ndarray:
+def _future_times(process: Layout, start: int, periods: int | None, times: Any) -> np.ndarray:
     """The times after the position `start` at which to keep the state, with a row for each unit."""
     past = process.timeline.times
     if periods is None:

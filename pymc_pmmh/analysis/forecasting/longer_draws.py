@@ -7,7 +7,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_pmmh.analysis.forecasting.future_graphs import Replacements
+from pymc_pmmh.analysis.forecasting.carried import Replacements
 from pymc_pmmh.process.graphs import is_draw, rebuild
 from pymc_pmmh.process.pymc_internals import CustomSymbolicDistRV
 from pymc_pmmh.process.values import Values

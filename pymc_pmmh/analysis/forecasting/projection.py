@@ -6,83 +6,35 @@ differ by what was changed between them, and hardly by chance.
 
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.random.op import RandomVariable
-from scipy import stats
 
-from pymc_pmmh.analysis.evaluator import Draws, Evaluator
+from pymc_pmmh.analysis.evaluator import Draws, Evaluator, along
 from pymc_pmmh.analysis.fits.fit import Fit
+from pymc_pmmh.analysis.forecasting.carried import Carried
 from pymc_pmmh.analysis.forecasting.feedback import Feed
-from pymc_pmmh.analysis.forecasting.future_model import Carried, FutureModel, FutureRows
+from pymc_pmmh.analysis.forecasting.future_model import FutureModel
+from pymc_pmmh.analysis.forecasting.future_times import Continuation
 from pymc_pmmh.analysis.forecasting.origin_states import origin_states
+from pymc_pmmh.analysis.forecasting.row_sampler import RowSampler
 from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.model.layout import Layout
-from pymc_pmmh.model.parameters import Parameters
 from pymc_pmmh.process.graphs import draws_in
 from pymc_pmmh.process.jumps import JumpsRV
 from pymc_pmmh.process.values import Values
 
-QUANTILES = {
-    "poisson": stats.poisson.ppf,
-    "binomial": stats.binom.ppf,
-    "negative_binomial": stats.nbinom.ppf,
-    "gamma": lambda level, shape, scale: stats.gamma.ppf(level, shape, 0, scale),
-    "beta": stats.beta.ppf,
-    "t": stats.t.ppf,
-}
-"""NumPy draws these by rejection, so one changed parameter would shift all later random numbers."""
 TRIAL_DRAWS = 50
 """With which feedback is checked for data that are read before they are drawn."""
-
-
-def _at(axis: int, positions: np.ndarray | slice) -> tuple[np.ndarray | slice, ...]:
-    """An index along a variable's axis, in an array that has a first axis of draws."""
-    return *[slice(None)] * (axis + 1), positions
-
-
-class RowSampler:
-    """Draws the future rows of an observed variable."""
-
-    def __init__(self, parameters: Parameters, rows: FutureRows, inputs: list[Variable]) -> None:
-        self.rows, node = rows, rows.graph.owner
-        self.by_quantile = isinstance(node.op, RandomVariable) and node.op.name in QUANTILES
-        graphs = [rows.graph]
-        if self.by_quantile:
-            graphs = [pt.broadcast_to(v, rows.shape) for v in node.op.dist_params(node)]
-        graphs = [graph.take(rows.positions, rows.axis) for graph in graphs]
-        self.evaluate = Evaluator(parameters, graphs, inputs)
-
-    def __call__(
-        self, thetas: np.ndarray, inputs: Draws, part: slice, rng: np.random.Generator
-    ) -> np.ndarray:
-        results = self.evaluate(thetas, inputs, int(rng.integers(2**63)))
-        results = [values[_at(self.rows.axis, part)] for values in results]
-        if not self.by_quantile:
-            return results[0]
-        op = self.rows.graph.owner.op
-        draws = QUANTILES[op.name](1 - rng.random(results[0].shape), *results)
-        if (failed := ~np.isfinite(draws)).any():  # NumPy copes with a huge mean, or else says why.
-            draws[failed] = op.rng_fn(rng, *(values[failed] for values in results), None)
-        return draws.astype(self.rows.graph.dtype)
-
-
-class Process(NamedTuple):
-    layout: Layout
-    start: int
-    """The position of the origin in its path."""
-    times: np.ndarray
 
 
 class Projection:
     """A forecast, compiled. The `inputs` of its graphs are filled in as it goes."""
 
     def __init__(
-        self, fit: Fit, processes: list[Process], future: FutureModel, carried: Carried,
+        self, fit: Fit, processes: list[Continuation], future: FutureModel, carried: Carried,
         feeds: Mapping[str, Feed], progressbar: bool,
     ) -> None:  # fmt: skip
         self.fit, self.processes, self.future = fit, processes, future
@@ -111,15 +63,16 @@ class Projection:
             for name, rows in carried.rows.items()
         }
         read = moved_by | set(ancestors(rows.graph for rows in carried.rows.values()))
+        self.feeds_back = bool(read.intersection(self.fed.values()))
         self.parts = [slice(None)]
         """The rows that are drawn at once: all of them, or one at a time if they feed back."""
-        if read.intersection(self.fed.values()):
+        if self.feeds_back:
             longest = max(len(rows.positions) for rows in carried.rows.values())
             self.parts = [slice(row, row + 1) for row in range(longest)]
 
     def run(self, thetas: np.ndarray, seed: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The predictions by name, and which draws were lost."""
-        if self.parts != [slice(None)]:
+        if self.feeds_back:
             self._check_order(thetas[:TRIAL_DRAWS], seed)
         inputs, derived = self.inputs, self.carried.deterministics
         rows: dict[str, list[np.ndarray]] = {name: [] for name in self.samplers}
@@ -166,10 +119,10 @@ class Projection:
             axis, positions = sampler.rows.axis, sampler.rows.positions[part]
             drawn[name] = values = sampler(thetas, inputs, part, rng)
             if (whole := self.future.wholes.get((name, sampler.rows.shape))) in inputs:
-                inputs[whole][_at(axis, positions)] = values
+                inputs[whole][along(axis, positions)] = values
             if name in self.feeds:
                 data, cells = self.feeds[name]
-                cells = cells[None][_at(axis, part)][0]
+                cells = cells[None][along(axis, part)][0]
                 inputs[self.fed[data]].reshape(len(thetas), -1)[:, cells] = values
         return drawn
 
@@ -199,7 +152,7 @@ class Projection:
                 time = np.arange(length).reshape(-1, *[1] * (rv.ndim - axis - 1))
                 paths[rv.name] = states[:, units, time, components].astype(rv.dtype)
                 later = layout.cells[rv].time.shape[axis] - self.future.back + time.ravel()
-                inputs[self.future.paths[rv]][_at(axis, later)] = paths[rv.name]
+                inputs[self.future.paths[rv]][along(axis, later)] = paths[rv.name]
         return paths, lost
 
     def _check_lost(self, layout: Layout, theta: np.ndarray, all_are_lost: bool) -> None:

@@ -6,13 +6,12 @@ again for the times in between.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
-from pymc_pmmh.analysis.evaluator import Evaluator
+from pymc_pmmh.analysis.evaluator import Evaluator, along
 from pymc_pmmh.analysis.observed import Observed
 from pymc_pmmh.model.latents import Cells
 from pymc_pmmh.model.layout import Layout
@@ -42,8 +41,8 @@ def draw_rows(
                 v: _pieced(layout, states, cells, timed[v], first, int(period)).astype(v.dtype)
                 for v, _, cells in read
             }
-            at: tuple[Any, ...] = (*[slice(None)] * (axis + 2), rows)
-            found[at] = np.array(evaluate(thetas, inputs, 0))[at]
+            for whole, values in zip(found, evaluate(thetas, inputs, 0), strict=True):
+                whole[along(axis, rows)] = values[along(axis, rows)]
     arguments = [own.astype(graph.dtype) for own, graph in zip(found, graphs, strict=True)]
     return np.asarray(node.op.rng_fn(rng, *arguments, found.shape[1:]), variable.whole.dtype)
 

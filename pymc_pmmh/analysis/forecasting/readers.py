@@ -5,7 +5,7 @@ A forecast runs the model's own graphs on data with more rows, and holds summari
 keeps its value, so this module evaluates the past both ways, and refuses if they differ.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,15 +19,13 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar import Switch
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import CAReduce, Elemwise
-from pytensor.tensor.extra_ops import SearchsortedOp
-from pytensor.tensor.sort import ArgSortOp
-from pytensor.tensor.subtensor import AdvancedSubtensor, IncSubtensor, Subtensor
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from pymc_pmmh.process.graphs import core_op, is_draw, rebuild, scalar_op_of
+from pymc_pmmh.analysis.forecasting.carried import Replacements
+from pymc_pmmh.analysis.forecasting.summaries import with_fitted_summaries
+from pymc_pmmh.process.graphs import rebuild, scalar_op_of
 from pymc_pmmh.process.values import Values
 
-type Replacements = Mapping[Variable, Variable]
 type Steps = Mapping[Variable, np.ndarray]
 """The value of each part of a transition's clock at each step. An observed variable has none."""
 
@@ -87,10 +85,11 @@ class Reader:
         graphs = rebuild(both, {**self.fitted, **longer})
         # A summary that sets a length, as `ceil(T / 7)` may, cannot be held.
         with suppress(ValueError, IndexError, AssertionError):
-            held = self._with_fitted_summaries(both, longer)
-            self._evaluate(held[count:], self.future)
+            values, varying = Values(self.points[0]), [*self.states, *self.past]
+            held = with_fitted_summaries(both, self.fitted, longer, values, varying, self.rewritten)
+            self.evaluate(held[count:], self.future)
             graphs = held
-        future, overruns = self._evaluate(graphs[count:], self.future)
+        future, overruns = self.evaluate(graphs[count:], self.future)
         if changed := self._changed(before, graphs[count:]):
             grown = [v for v in ancestors(changed, self.fitted) if v in longer and v.ndim]
             culprits = [v for v in grown if isinstance(v, SharedVariable)] or grown
@@ -102,7 +101,7 @@ class Reader:
             )
         return graphs[:count], [np.array(overruns), *chain(*future)]
 
-    def _evaluate(self, graphs: Sequence[Variable], steps: Steps) -> tuple[list[Any], int]:
+    def evaluate(self, graphs: Sequence[Variable], steps: Steps) -> tuple[list[Any], int]:
         """Each graph's value at each point, for all steps at once, and how many reads overran."""
         read = set(ancestors(graphs))
         if clock := [part for part in steps if part in read]:
@@ -131,102 +130,12 @@ class Reader:
         """The probes whose past is not the start of their longer values."""
         if list(before) == list(after):
             return []
-        (old, _), (new, _) = self._evaluate(before, self.past), self._evaluate(after, self.past)
+        (old, _), (new, _) = self.evaluate(before, self.past), self.evaluate(after, self.past)
         pairs = zip(self.probes, old, new, strict=True)
         return [probe for probe, a, b in pairs if not all(map(_starts_with, b, a))]
-
-    def _with_fitted_summaries(
-        self, graphs: Sequence[Variable], longer: Replacements
-    ) -> list[Variable]:
-        """The graphs on the longer data, but with the fit's value for each summary over time.
-
-        A summary is a reduction along an axis that grows or is rewritten, or else a single number
-        that enters real arithmetic, such as `u[-1]` or the `T` of `arange(T) / T`.
-        """
-        new = {**self.fitted, **longer}
-        nodes = list(toposort(graphs, blockers=new))
-        variables = [v for node in nodes for v in (*node.inputs, *node.outputs)]
-        old = dict(zip(variables, rebuild(variables, self.fitted), strict=True))
-        values = Values(self.points[0])
-        moving = {*self.states, *self.past, *(v for v in old if is_draw(v) and v not in new)}
-
-        def shapes(v: Variable) -> list[tuple[int, ...]]:
-            return [np.shape(values[own]) for own in (old[v], new.get(v, v))]
-
-        def has_grown(v: Variable) -> bool:
-            return v not in moving and len(set(shapes(v))) > 1
-
-        def is_number(v: Variable) -> bool:
-            return v not in moving and all(np.prod(shape) == 1 for shape in shapes(v))
-
-        def is_summary(node: Apply) -> bool:
-            [series], [result] = node.inputs, node.outputs
-            if has_grown(series):
-                return not has_grown(result)
-            has_time = [bool({*shapes(v)[0]} & {*self.rewritten}) for v in (series, result)]
-            return has_time == [True, False]
-
-        for node in nodes:
-            op, output = node.op, node.outputs[0]
-            is_real = isinstance(op, Elemwise) and any(
-                v.dtype.startswith("float") for v in (output, *node.inputs)
-            )
-            inputs = [old[v] if is_real and is_number(v) else new.get(v, v) for v in node.inputs]
-            if inputs != node.inputs:
-                copy = node.clone_with_new_inputs(inputs, strict=False)
-                new = dict(zip(node.outputs, copy.outputs, strict=True)) | new
-            if moving.intersection([*node.inputs, *node.outputs]):
-                moving.update(node.outputs)
-            elif isinstance(op, CAReduce) and is_summary(node):
-                new[output] = old[output]
-            elif isinstance(op, IncSubtensor) and has_grown(output):
-                from_end = any(values[position] < 0 for position in inputs[2:])
-                if from_end and not has_grown(node.inputs[1]):
-                    # `linspace` sets its last element, which would then lie in the future.
-                    return rebuild(graphs, {**self.fitted, **longer})
-        return [new.get(graph, graph) for graph in graphs]
-
-    def check_knots(self, longer: Replacements, timed: set[Variable]) -> None:
-        """Refuse to interpolate a `pm.Data` past its last knot, where `interp` would hold it level.
-
-        Data vary with time if they are among `timed`, or are read at points that only increase.
-        """
-        for at, knots, tables in _interpolations(self.probes, self.fitted):
-            if not (data := [v for v in tables if isinstance(v, SharedVariable) and v.ndim]):
-                continue
-            [[past, *_]], _ = self._evaluate(rebuild([at], self.fitted), self.past)
-            carried = rebuild([at, knots], {**self.fitted, **longer})
-            (future, ends), _ = self._evaluate(carried, self.future)
-            reach, end = max((a.max(), b.max()) for a, b in zip(future, ends, strict=True))
-            follows_time = (past < reach).all() and (np.diff(past.ravel()) >= 0).all()
-            if reach > end + 1e-9 * abs(end) and (follows_time or timed.intersection(data)):
-                names = " and ".join(f"'{v.name}'" for v in data)
-                raise RefusedError(
-                    f"The forecast of {self.label} interpolates {names} at {reach:g}, but the "
-                    f"knots end at {end:g}. Make the knots a `pm.Data` too, and give the future "
-                    "knots and their values in `data`."
-                )
 
 
 def _starts_with(longer: np.ndarray, start: np.ndarray) -> bool:
     head = longer[tuple(map(slice, start.shape))]
     rounding = 1e-11 * np.abs(start[np.isfinite(start)]).max(initial=0)
     return head.shape == start.shape and np.allclose(head, start, 0, rounding, equal_nan=True)
-
-
-def _interpolations(
-    graphs: Sequence[Variable], blockers: Replacements
-) -> Iterator[tuple[Variable, Variable, list[Variable]]]:
-    """For each `pt.interp`: where it is read, its knots, and all that its values are made from.
-
-    It leaves no Op of its own. It sorts the knots and the values alike, and searches the knots.
-    """
-    nodes = list(toposort(graphs, blockers=blockers))
-    for search in nodes:
-        if not isinstance(core_op(search), SearchsortedOp):
-            continue
-        knots, at = search.inputs[:2]
-        for order in ancestors([knots], blockers):
-            if order.owner and isinstance(order.owner.op, ArgSortOp):
-                tables = {node.inputs[0] for node in nodes if order in node.inputs[1:]}
-                yield at, knots, list(ancestors(tables - {order.owner.inputs[0]}, blockers))
