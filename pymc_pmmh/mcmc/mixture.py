@@ -81,28 +81,31 @@ class Mixture:
         nu, half = 6 + self.size // 5 * 2, self.size / 2
         constant = math.lgamma(nu / 2 + half) - math.lgamma(nu / 2) - half * math.log(nu * math.pi)
         peaks = constant + np.log(self.weights) - _log_volumes(self.roots)
-        precision = self.whiteners[0].T @ self.whiteners[0]
         means, roots = np.ascontiguousarray(self.means), np.ascontiguousarray(self.roots)
-        return student.Components(self.weights, means, roots, self.whiteners, peaks, nu, precision)
+        return student.Components(self.weights, means, roots, self.whiteners, peaks, nu)
 
-    def draw(self, rng: np.random.Generator) -> np.ndarray:
-        student.draw(self._components, _key(rng), new := np.empty(self.size))
+    def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        student.draw(self._components, _key(rng), new := np.empty((count, self.size)))
         return new
 
     def draw_antithetic(self, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        """A draw on the other side of the centre from x, and the log of its Hastings ratio."""
-        new, work = np.empty(len(x)), np.empty(len(x) + len(self.weights))
-        return new, student.draw_antithetic(self._components, x, _key(rng), new, work)
+        """A draw opposite x, and the log of its Hastings ratio.
 
-    def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log density at x, and each component's share of it."""
-        shares = np.empty(len(self.weights))
-        return student.log_density(self._components, x, shares), shares
+        In many dimensions that gains little, and a company of two makes it a plain draw.
+        """
+        points = np.empty((student.MOST_COMPANY if len(x) <= LOCAL_UP_TO else 2, len(x)))
+        work = np.empty(len(self.weights))
+        row, log_ratio = student.draw_antithetic(self._components, x, _key(rng), points, work)
+        return points[row], log_ratio
+
+    def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density at each point, and each component's share of it."""
+        out, shares = np.empty(len(points)), np.empty((len(points), len(self.weights)))
+        student.log_densities(self._components, np.ascontiguousarray(points), out, shares)
+        return out, shares
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        out, work = np.empty(len(points)), np.empty(len(self.weights))
-        student.log_densities(self._components, np.ascontiguousarray(points), out, work)
-        return out
+        return self.at(points)[0]
 
     def refit(self, draws: np.ndarray, effective: np.ndarray, shrink: float = 1.0) -> Self:
         """Fit to draws whose columns have these effective sizes.

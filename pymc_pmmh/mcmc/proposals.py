@@ -28,39 +28,33 @@ class Proposal:
     def _walks(self) -> np.ndarray:
         return self.fit.roots * (self.step * 2.38 / math.sqrt(self.fit.size or 1))
 
-    def straightened(self, x: np.ndarray) -> np.ndarray:
-        return x if self.shear is None else x - self.shear.shift(x)
-
-    def _sheared(self, y: np.ndarray) -> np.ndarray:
-        return y if self.shear is None else y + self.shear.shift(y)
-
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        """An independent draw, and its log density."""
-        new = self.fit.draw(rng)
-        return self._sheared(new), self.fit.at(new)[0]
+    def shift(self, points: np.ndarray) -> np.ndarray | float:
+        """By which the shear map moves one point or several, before it or after."""
+        return self.shear.shift(points) if self.shear else 0.0
 
     def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return np.array([self._sheared(self.fit.draw(rng)) for _ in range(count)])
+        straight = self.fit.draws(count, rng)
+        return straight + self.shift(straight)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """Of independent draws."""
-        return self.fit.log_density(self.shear.straighten(points) if self.shear else points)
+        return self.fit.log_density(points - self.shift(points))
 
     def propose(
         self, current: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, float, bool]:
         """A new value, the log of its Hastings ratio, and whether it is an independent draw."""
-        current = self.straightened(current)
+        current = current - self.shift(current)
         if rng.random() < self.share:
-            # Landing across the centre offsets the correlation that rejections bring.
+            # Landing on the opposite side offsets the correlation that rejections bring.
             new, log_ratio = self.fit.draw_antithetic(current, rng)
-            return self._sheared(new), log_ratio, True
+            return new + self.shift(new), log_ratio, True
         # The walk takes the shape of a component that covers this place. The ratio allows for it.
-        here = self.fit.at(current)[1]
+        here = self.fit.at(current[None])[1][0]
         k = choose(here, rng)
         new = current + self._walks[k].dot(rng.standard_normal(len(current)))
-        there = self.fit.at(new)[1][k]
-        return self._sheared(new), math.log(there / here[k]) if there > 0 else -np.inf, False
+        there = self.fit.at(new[None])[1][0, k]
+        return new + self.shift(new), math.log(there / here[k]) if there > 0 else -np.inf, False
 
     def step_in(self, free: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A symmetric step of the `free` coordinates, in the fit's shape given the others."""

@@ -10,6 +10,8 @@ STIFFNESS = np.array([0.002, 0.06, 2.0])
 """The penalties on roughness to choose from. A stiff curve shows in few draws."""
 MARGIN = 1.5
 """Standard deviations beyond the draws for which a curve goes on turning."""
+LEAST_GAIN = 0.08
+"""In the log volume of the draws, beyond what chance would give, for a map to be worth having."""
 
 
 def _hats(knots: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -31,17 +33,17 @@ class ShearMap:
     driver: np.ndarray
     knots: np.ndarray
     shifts: np.ndarray
-    gain: float = 0.0
-    """By how much it shrank the log volume of the draws, beyond what chance would."""
 
     def shift(self, x: np.ndarray) -> np.ndarray:
-        knots, at = self.knots, self.driver.dot(x)
+        if x.ndim > 1:
+            return _hats(self.knots, x @ self.driver) @ self.shifts
+        knots, at = self.knots, self.driver.dot(x)  # The same, and far faster for one point.
         left = min(max(int(knots.searchsorted(at)) - 1, 0), KNOTS - 2)
         share = (at - knots[left]) / (knots[left + 1] - knots[left])
         return (1 - share) * self.shifts[left] + share * self.shifts[left + 1]
 
     def straighten(self, draws: np.ndarray) -> np.ndarray:
-        return draws - _hats(self.knots, draws @ self.driver) @ self.shifts
+        return draws - self.shift(draws)
 
     @classmethod
     def fit(cls, draws: np.ndarray) -> Self | None:
@@ -63,7 +65,7 @@ class ShearMap:
         curves = [_curve(white, centred @ driver, effective) for driver in drivers]
         best = int(np.argmax([gain for gain, _, _ in curves]))
         (gain, knots, shifts), driver = curves[best], drivers[best]
-        return cls(driver, knots + mean @ driver, shifts @ root, gain) if gain > 0.08 else None
+        return cls(driver, knots + mean @ driver, shifts @ root) if gain > LEAST_GAIN else None
 
     def pack(self) -> np.ndarray:
         return np.r_[self.driver, self.knots, self.shifts.ravel()]

@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.numerics.native import entry, routine
+from pymc_pmmh.numerics.native import entry, routine, stack_array
 from pymc_pmmh.numerics.random import normal, split, uniform
+
+MOST_COMPANY, LEVELS = 32, 6
+"""The points among which an antithetic draw is found, and the levels of their tree of halves.
+More would make it little more opposite."""
 
 
 class Components(NamedTuple):
@@ -15,11 +19,10 @@ class Components(NamedTuple):
     roots: np.ndarray  # Lower triangular, as are their inverses.
     whiteners: np.ndarray
     log_peaks: np.ndarray
-    freedom: int  # Even, which gives the CDF a closed form.
-    precision: np.ndarray  # Of the first component, whose mean is the centre.
+    freedom: int  # Even, so that a χ² is a sum of exponentials.
 
 
-@entry
+@routine
 def log_density(mixture: Components, x: np.ndarray, shares: np.ndarray) -> float:
     """Also fills `shares` with each component's share of the density."""
     top, nu = -np.inf, mixture.freedom
@@ -43,14 +46,14 @@ def log_density(mixture: Components, x: np.ndarray, shares: np.ndarray) -> float
 
 @entry
 def log_densities(
-    mixture: Components, points: np.ndarray, out: np.ndarray, work: np.ndarray
+    mixture: Components, points: np.ndarray, out: np.ndarray, shares: np.ndarray
 ) -> None:
     for n in range(len(points)):
-        out[n] = log_density(mixture, points[n], work)
+        out[n] = log_density(mixture, points[n], shares[n])
 
 
-@entry
-def draw(mixture: Components, key: int, out: np.ndarray) -> None:
+@routine
+def _draw(mixture: Components, key: int, out: np.ndarray) -> None:
     k, left = 0, uniform(key, 0)
     while k < mixture.weights.size - 1 and left >= mixture.weights[k]:
         k, left = k + 1, left - mixture.weights[k]
@@ -67,45 +70,41 @@ def draw(mixture: Components, key: int, out: np.ndarray) -> None:
         out[i] = total
 
 
-@routine
-def _far_side(mixture: Components, x: np.ndarray, towards: np.ndarray) -> float:
-    """The mass beyond the centre as seen from x. `towards` gets the dividing normal."""
-    centre, nu, mass = mixture.means[0], mixture.freedom, 0.0
-    for i in range(x.size):
-        towards[i] = 0.0
-        for j in range(x.size):
-            towards[i] += mixture.precision[i, j] * (centre[j] - x[j])
-    for k in range(mixture.weights.size):
-        offset = spread = 0.0
-        for j in range(x.size):
-            offset += towards[j] * (mixture.means[k, j] - centre[j])
-            along = 0.0
-            for i in range(j, x.size):
-                along += towards[i] * mixture.roots[k, i, j]
-            spread += along * along
-        sine, series, term = offset / math.sqrt(offset * offset + nu * spread), 0.0, 1.0
-        for i in range(1, nu // 2 + 1):
-            series, term = series + term, term * (1.0 - sine * sine) * (2 * i - 1) / (2 * i)
-        mass += mixture.weights[k] * (1.0 + sine * series) / 2
-    return mass
+@entry
+def draw(mixture: Components, key: int, out: np.ndarray) -> None:
+    for n in range(len(out)):
+        _draw(mixture, split(key, n), out[n])
 
 
 @entry
 def draw_antithetic(
-    mixture: Components, x: np.ndarray, key: int, out: np.ndarray, work: np.ndarray
-) -> float:
-    """Draw from the half of the mixture across its centre from x. Return the log Hastings ratio.
+    mixture: Components, x: np.ndarray, key: int, points: np.ndarray, work: np.ndarray
+) -> tuple[int, float]:
+    """Fill `points` with x and draws. Return the row opposite x, and the log Hastings ratio.
 
-    Being across from each other is a symmetric relation, so the move can be reversed.
+    The points are halved along one axis, each half along the next, and so on. The opposite one is
+    in the other half each time. That relation is symmetric and blind to which point is x, so the
+    move is reversible for the mixture.
     """
-    towards, shares = work[: x.size], work[x.size :]
-    forward = _far_side(mixture, x, towards)
-    for attempt in range(1000):
-        draw(mixture, split(key, attempt), out)
-        side = 0.0
-        for i in range(x.size):
-            side += towards[i] * (out[i] - mixture.means[0, i])
-        if side > 0.0:
-            ratio = log_density(mixture, x, shares) - log_density(mixture, out, shares)
-            return ratio + math.log(forward / _far_side(mixture, out, towards))
-    return -np.inf  # Only the centre itself has no far side.
+    count, size = points.shape
+    for i in range(size):
+        points[0, i] = x[i]
+    draw(mixture, split(key, 0), points[1:])
+    heights, cells = stack_array(MOST_COMPANY), stack_array(LEVELS, MOST_COMPANY)
+    cells[0], first, level = 0.0, int(uniform(key, 1) * size), 0
+    while level < size and count >> level > 1:
+        axis = (first + level) % size
+        for n in range(count):
+            heights[n] = 0.0
+            for j in range(axis + 1):
+                heights[n] += mixture.whiteners[0, axis, j] * (points[n, j] - mixture.means[0, j])
+        for n in range(count):
+            below = 0
+            for m in range(count):
+                below += (cells[level, m] == cells[level, n]) & (heights[m] < heights[n])
+            cells[level + 1, n] = 2 * cells[level, n] + (2 * below >= count >> level)
+        level += 1
+    for n in range(1, count):
+        if cells[level, n] + cells[level, 0] == (1 << level) - 1:
+            return n, log_density(mixture, x, work) - log_density(mixture, points[n], work)
+    return 0, -np.inf  # Only ties can leave a cell empty.

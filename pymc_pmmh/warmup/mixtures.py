@@ -150,11 +150,8 @@ def _by_least_squares(pool: Pool, density: Proposal, rng: np.random.Generator) -
     roots = np.vstack([fit.roots, fit.roots[shapes] * scales[..., None]])
     # The error is that of the ratio to the present density, as an average under that density.
     log_scale = (fit.log_density(points) + pool.log_intensity) / 2
-    parts = [
-        Mixture(np.ones(1), *own).log_density(points)
-        for own in zip(means[:, None], roots[:, None], strict=True)
-    ]
-    columns = np.exp(parts - log_scale).T
+    log_sum, shares = Mixture(np.ones(len(means)), means, roots).at(points)
+    columns = shares * np.exp(log_sum - log_scale)[:, None]
     target = np.exp(log_weights + pool.log_intensity - logsumexp(log_weights) - log_scale)
     kept = np.arange(len(means))
     while True:
