@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors
 
 from pymc_pmmh.estimators.likelihood import Likelihood
 from pymc_pmmh.model.cut import narrowest_cut
@@ -29,15 +30,10 @@ class Hierarchy:
         layout = zip(parameters.value_vars, parameters.value_shapes, strict=True)
         values = [pt.tensor(dtype=own.dtype, shape=shape) for own, shape in layout]
         self._spans = dict(zip(values, parameters.value_spans, strict=True))
-        found = _effects(likelihood, values) if parameters.is_hierarchical else []
+        found = _effects(likelihood, values)
         self.columns = np.r_[np.zeros(0, int), *(self._spans[own.value] for own in found)]
         self._batches = {v: pt.tensor(dtype=v.dtype, shape=(None, *v.type.shape)) for v in values}
-        self._graphs = [
-            vectorize_graph(
-                [pt.broadcast_to(v, own.value.shape).ravel() for v in own], self._batches
-            )
-            for own in found
-        ]
+        self._graphs = [vectorize_graph(list(own), self._batches) for own in found]
 
     def at(self, positions: np.ndarray) -> Effects:
         """With numbers for graphs: a row for each position, and a column for each effect."""
@@ -48,25 +44,28 @@ class Hierarchy:
             for v, batch in self._batches.items()
         }
         values = Values(self.parameters.trial.known | given)
-        parts = [[values[graph] + np.zeros((count, 1)) for graph in own] for own in self._graphs]
-        return Effects(
-            *np.concatenate([np.zeros((len(Effects._fields), count, 0)), *parts], axis=2)
-        )
+        parts = [np.zeros((len(Effects._fields), count, 0))]
+        for graphs in self._graphs:
+            arrays = [np.broadcast_to(values[graph], values[graphs[0]].shape) for graph in graphs]
+            parts.append(np.reshape(arrays, (len(graphs), count, -1)))
+        return Effects(*np.concatenate(parts, axis=2))
 
 
 def _effects(likelihood: Likelihood, values: list[pt.TensorVariable]) -> list[Effects]:
+    """The data read them at the narrowest cut. Centred ones may also be taken as they are."""
     structure, parameters, model = likelihood.structure, likelihood.parameters, likelihood.model
     natural, *_ = parameters.log_prior(values)
     trial = Values({v: np.zeros(v.type.shape, v.dtype) for v in values} | structure.trial.known)
-    cut = [v for v in values if v.dtype.startswith("float")]
-    if likelihood.layouts or not likelihood.estimators:  # A black box reads every parameter.
-        rvs, placeholders = [*structure.latents, *model.observed_RVs], structure.placeholders
-        graphs = [detached(rv, placeholders) for rv in rvs] + rebuild(
-            model.potentials, placeholders
-        )
-        random = [placeholders[rv] for rv in structure.latents]
-        cut = narrowest_cut(substitute(graphs, natural), cut, random, trial)
-    return hierarchical_effects(parameters, values, natural, cut, [], trial)
+    rvs, placeholders = [*structure.latents, *model.observed_RVs], structure.placeholders
+    graphs = [detached(rv, placeholders) for rv in rvs] + rebuild(model.potentials, placeholders)
+    reals = [v for v in values if v.dtype.startswith("float")]
+    random = [placeholders[rv] for rv in structure.latents]
+    found, centred = (
+        hierarchical_effects(parameters, values, natural, cut, [], trial)
+        for cut in (narrowest_cut(substitute(graphs, natural), reals, random, trial), reals)
+    )
+    read = set(ancestors([v for own in found for v in own]))
+    return found + [own for own in centred if own.value not in read]
 
 
 class Coordinates(NamedTuple):
