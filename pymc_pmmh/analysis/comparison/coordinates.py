@@ -8,6 +8,7 @@ estimated from draws, so that the posterior given any part of the data has coord
 from typing import NamedTuple, Self
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
@@ -30,7 +31,8 @@ class Hierarchy:
         layout = zip(parameters.value_vars, parameters.value_shapes, strict=True)
         values = [pt.tensor(dtype=own.dtype, shape=shape) for own, shape in layout]
         self._spans = dict(zip(values, parameters.value_spans, strict=True))
-        found = _effects(likelihood, values)
+        has_normals = any(isinstance(rv.owner.op, pm.Normal) for rv in parameters.rvs)
+        found = _effects(likelihood, values) if has_normals else []
         self.columns = np.r_[np.zeros(0, int), *(self._spans[own.value] for own in found)]
         self._batches = {v: pt.tensor(dtype=v.dtype, shape=(None, *v.type.shape)) for v in values}
         self._graphs = [vectorize_graph(list(own), self._batches) for own in found]
