@@ -1,7 +1,6 @@
 """The estimator of nested effects, compiled for one system."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
@@ -13,8 +12,9 @@ from pymc_pmmh.compiler.nested import NestedSystem
 from pymc_pmmh.compiler.program import Outputs, Program
 from pymc_pmmh.compiler.transitions import Transition
 from pymc_pmmh.estimators.loop import LOOK_AHEAD, PROPAGATE, WEIGH
+from pymc_pmmh.estimators.nested.anchor import learn_anchor
 from pymc_pmmh.estimators.nested.sampling import Walk
-from pymc_pmmh.estimators.nested.workspace import Anchor, NestedSampler
+from pymc_pmmh.estimators.nested.workspace import NestedSampler
 from pymc_pmmh.estimators.plan import Calls, make_plan, weighted
 from pymc_pmmh.estimators.protocol import Method, Settings, Workspace
 from pymc_pmmh.estimators.shares import shared
@@ -23,10 +23,6 @@ from pymc_pmmh.model.layout import Layout
 
 MAX_NOISES = 30
 """On one path through a tree. The guide's stencil has their square in points."""
-PATHS, ROUNDS = 24, 10
-"""From which the guide's shifts are learnt, and how often at most."""
-QUIET, MANY, RUNS = 0.05, 1024, 10
-"""A variance of a unit's log Ẑ that needs no second look, and the particles and runs of one."""
 
 
 class _Compiled(NamedTuple):
@@ -70,46 +66,14 @@ class Nested:
         return shared(self._sampler, settings, self._system, cost, self._threads)
 
     def _sampler(self, settings: Settings) -> NestedSampler:
-        return NestedSampler(self._system.layout, *self._compiled(settings.method)[:3], settings)
+        program, walk, rows, _ = self._compiled(settings.method)
+        return NestedSampler(self._system.layout, program, walk, rows, settings)
 
     def learn(self, method: Method, theta: np.ndarray, particles: int) -> Settings | None:
         if method != Method.TWISTED:
             return Settings(particles)
-        return Settings(particles, method, self._anchor(theta))
-
-    def _anchor(self, theta: np.ndarray) -> Anchor:
-        """The seeds are fixed, so θ alone rebuilds it."""
-        walk, layout, units = self._guided.walk, self._system.layout, range(self.units)
-        rng, few = np.random.default_rng(0), min(4 ** (int(walk.first_noise[-1]) + 1), MANY)
-
-        def sample(anchor: Anchor, count: int, runs: int) -> tuple[np.ndarray, np.ndarray]:
-            """log Ẑ by run and unit, and the mean of the logistic draws behind the paths."""
-            run = self._sampler(Settings(count, Method.TWISTED, anchor))
-            log_z, draws = [], zeros
-            for seeds in rng.integers(2**63, size=(runs, self.units)):
-                own = run.run(theta, seeds, units, layout.size + zeros.shape[1])
-                log_z.append(own.log_z.clip(-1e100))
-                draws = draws + np.asarray(own.lineage)[:, layout.size :]
-            return np.array(log_z), draws / runs
-
-        zeros = np.zeros((len(walk.variable), np.diff(walk.first_noise).max()))
-        anchor = Anchor(theta, zeros, zeros, nowhere := np.zeros(len(zeros), bool))
-        modes = self._sampler(Settings(1, Method.TWISTED, anchor)).modes(theta)
-        anchor, is_outer = replace(anchor, modes=modes), np.isin(range(len(modes)), walk.parent)
-        for _ in range(ROUNDS):
-            log_z, error = sample(anchor, few, PATHS)
-            # Less than this may be chance, and a lattice hardly feels it.
-            if not (is_off := is_outer[:, None] & (abs(error) > 1)).any():
-                break
-            anchor = replace(anchor, shifts=anchor.shifts + is_off * error)
-        if log_z.var(axis=0).max() < QUIET:
-            return anchor
-        # The noisier an unbiased estimate, the lower the mean of its log.
-        wide = Anchor(theta, modes, zeros, ~nowhere)
-        gains = sample(wide, MANY, RUNS)[0] - sample(anchor, MANY, RUNS)[0]
-        is_better = gains.mean(axis=0) > 0.1 + 3 * gains.std(axis=0) / RUNS**0.5
-        is_wide = np.repeat(is_better, layout.timeline.steps_in_unit)
-        return Anchor(theta, modes, anchor.shifts * ~is_wide[:, None], is_wide)
+        anchor = learn_anchor(self._sampler, self._guided.walk, self._system.layout, theta)
+        return Settings(particles, method, anchor)
 
     def cost(self, method: Method) -> tuple[float, float]:
         _, walk, _, calls = self._compiled(method)
