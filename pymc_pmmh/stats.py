@@ -18,8 +18,8 @@ from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, Tuning
 from pymc_pmmh.estimators.protocol import Method, Settings
 from pymc_pmmh.mcmc.moves import Sampler, State, Target
 from pymc_pmmh.model.digests import data_checksum, model_digest
+from pymc_pmmh.model.names import variable_names
 from pymc_pmmh.model.parameters import Parameters
-from pymc_pmmh.model.structure import variable_names
 from pymc_pmmh.numerics.native import CPU
 
 type Stats = Mapping[str, Any]

@@ -17,7 +17,7 @@ from pymc_pmmh.estimators.likelihood import check_count
 from pymc_pmmh.estimators.source import LikelihoodSource
 from pymc_pmmh.mcmc.moves import Target
 from pymc_pmmh.mcmc.points import Points
-from pymc_pmmh.model.structure import variable_names
+from pymc_pmmh.model.names import variable_names
 from pymc_pmmh.warmup.earlier import earlier_draws, earlier_positions
 from pymc_pmmh.warmup.schedule import WarmUp
 from pymc_pmmh.warmup.tuning_chain import Options, TuningChain

@@ -11,8 +11,9 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_pmmh.analysis.evaluator import Draws, Evaluator
-from pymc_pmmh.model.observations import declared_name, with_gaps
-from pymc_pmmh.model.structure import Structure, dims_in_fit
+from pymc_pmmh.model.names import declared_name, dims_in_fit
+from pymc_pmmh.model.observations import with_gaps
+from pymc_pmmh.model.structure import Structure
 from pymc_pmmh.process.graphs import detached, in_order, rebuild
 from pymc_pmmh.process.pymc_internals import PartialObservedRV
 

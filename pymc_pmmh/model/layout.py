@@ -10,9 +10,9 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_pmmh.model.latents import Cells, Latent
+from pymc_pmmh.model.names import dims_in_fit
 from pymc_pmmh.model.observations import Term
 from pymc_pmmh.model.state import State
-from pymc_pmmh.model.structure import dims_in_fit
 from pymc_pmmh.model.timeline import Timeline
 
 UNPLACED = -1
@@ -77,9 +77,7 @@ class Layout:
     def cells(self) -> dict[Variable, Cells]:
         """Those of the model's own variables."""
         return {
-            rv: cells._replace(component=cells.component + start)
-            for latent, start in zip(self.latents, self.state.starts, strict=False)
-            for rv, cells in latent.cells.items()
+            v: cells for v, number, cells in self.readable({}) if v in self.latents[number].cells
         }
 
     @property
@@ -91,11 +89,9 @@ class Layout:
         self, placeholders: Mapping[Variable, Variable]
     ) -> Iterator[tuple[Variable, int, Cells]]:
         """Each placeholder that a graph may read, the number of its `Latent`, and its cells."""
-        for number, (latent, start) in enumerate(
-            zip(self.latents, self.state.starts, strict=False)
-        ):
+        for number, latent in enumerate(self.latents):
             for variable, cells in (latent.cells | latent.hidden).items():
-                cells = cells._replace(component=cells.component + start)
+                cells = cells._replace(component=cells.component + self.state.starts[number])
                 yield placeholders.get(variable, variable), number, cells
 
     def names_of(self, components: np.ndarray) -> list[str]:

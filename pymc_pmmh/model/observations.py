@@ -81,12 +81,6 @@ def _check_rows(name: str, dist: Variable, rows: tuple[int, ...], trial: Values)
             raise ValueError(f"'{name}' has {rows} rows of data, but a parameter for {own} rows.")
 
 
-def declared_name(model: pm.Model, rv: Variable) -> str:
-    """PyMC splits a `y` with missing data into `y_observed` and `y_unobserved`. This gives `y`."""
-    stem = rv.name.removesuffix("_observed")
-    return stem if f"{stem}_unobserved" in model.named_vars else rv.name
-
-
 def observed_terms(
     name: str, rv: Variable, placeholders: Mapping[Variable, Variable], trial: Values
 ) -> list[Term]:

@@ -23,7 +23,15 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_pmmh.model.independence import check_independent, is_independent, is_random
-from pymc_pmmh.model.latents import Cells, Latent, Placeholders, blank_panel, cells_of, is_flat
+from pymc_pmmh.model.latents import (
+    Cells,
+    Latent,
+    Placeholders,
+    blank_panel,
+    cells_of,
+    is_flat,
+    unit_axes_among,
+)
 from pymc_pmmh.model.loops import SLACK, Loop, as_loop, is_loop
 from pymc_pmmh.process.graphs import detached, is_draw, read_by_value, rebuild, takes_rng
 from pymc_pmmh.process.pymc_internals import CustomSymbolicDistRV
@@ -165,9 +173,9 @@ class Rewrite:
         found = []
         for axis in (axis for axis in batch[::-1] if 0 <= self.length - shape[axis] <= slack):
             value = self._at_each_time(graph, axis, shape[axis])
-            for axes in _unit_axes([other for other in batch if other != axis]):
+            for axes in unit_axes_among([other for other in batch if other != axis]):
                 found.append(self._latent(name, {variable: shape}, axes, (axis,), value))
-        for axes in _unit_axes(batch):
+        for axes in unit_axes_among(batch):
             if math.prod(shape) <= MAX_HELD * math.prod(shape[axis] for axis in axes):
                 found.append(self._latent(name, {variable: shape}, axes, (), lambda _: [graph]))
         return found
@@ -281,14 +289,9 @@ def _from(first: int, index: Any, later: Value, earlier: Value) -> list[Variable
     return [pt.switch(index >= first, *pair) for pair in pairs]
 
 
-def _unit_axes(batch: Sequence[int]) -> list[Axes]:
-    """The choices, from the most units to the fewest."""
-    return list(dict.fromkeys([tuple(batch), *((axis,) for axis in batch), ()]))
-
-
 def _loop_units(loop: Loop, shapes: Sequence[Axes]) -> Iterator[Axes]:
     """The axes of a loop's paths along which its steps are sure to draw apart."""
-    for axes in _unit_axes(range(1, min(map(len, shapes)))):
+    for axes in unit_axes_among(range(1, min(map(len, shapes)))):
         are_alike = len({tuple(shape[axis] for axis in axes) for shape in shapes}) == 1
         if not axes or (are_alike and all(is_independent(v, v.ndim - max(axes)) for v in loop.new)):
             yield axes

@@ -1,8 +1,7 @@
 """Splitting a model into parameters, latent variables and the terms of its likelihood."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from itertools import combinations, filterfalse, product
+from itertools import filterfalse, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,22 +10,18 @@ from pymc.distributions.distribution import support_point
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, toposort
 
-from pymc_pmmh.model.latents import Latent, Placeholders, check_effects, is_process, readings
+from pymc_pmmh.model.latents import Latent, Placeholders, is_process
 from pymc_pmmh.model.loops import is_loop
-from pymc_pmmh.model.observations import (
-    Term,
-    declared_name,
-    imputed_draw,
-    observed_terms,
-    split_sums,
-)
+from pymc_pmmh.model.names import declared_name, variable_names
+from pymc_pmmh.model.observations import Term, imputed_draw, observed_terms, split_sums
 from pymc_pmmh.model.parameters import Parameters, has_custom_transform
+from pymc_pmmh.model.readings import check_effects, readings
 from pymc_pmmh.model.rewrites import ADVICE, Rewrite, has_loop
+from pymc_pmmh.model.same_times import check_same_times
 from pymc_pmmh.process.graphs import detached, in_order, read_by_value, rebuild
 from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.pymc_internals import MinibatchOp, PartialObservedRV
-from pymc_pmmh.process.schedule import check_labels, check_times
-from pymc_pmmh.process.tracing import States
+from pymc_pmmh.process.schedule import check_times
 from pymc_pmmh.process.values import Values
 
 
@@ -39,22 +34,6 @@ class Reading(NamedTuple):
 
 type Part = list[Reading]
 """The readings that some variables' shapes allow. Only the compiler can tell which of them hold."""
-
-
-def variable_names(variables: Any) -> list[str]:
-    """Names from variables, names and named states, alone or in a list."""
-    if isinstance(variables, States):
-        return variable_names(list(vars(variables).values()))
-    if isinstance(variables, str | Variable):
-        return [getattr(variables, "name", variables)]
-    return [name for variable in variables for name in variable_names(variable)]
-
-
-def dims_in_fit(model: pm.Model, name: str, ndim: int) -> tuple[str, ...]:
-    """A variable's dims, with the names that a fit gives to those that the model leaves unnamed."""
-    given = model.named_vars_to_dims.get(name) or [None] * ndim
-    numbers = iter(range(ndim))
-    return tuple(dim or f"{name}_dim_{next(numbers)}" for dim in given)
 
 
 class Structure:
@@ -197,18 +176,21 @@ class Structure:
         processes, effects = [*filter(is_process, rvs)], [*filterfalse(is_process, rvs)]
         guided = [rv.name for rv in effects if rv in guides]
         if not processes:  # Any axis may turn out to be that of a loop.
-            lengths = {n for rv in rvs for n in self.trial.shape(self.placeholders[rv]) if n > 1}
-            lengths = set() if guided else lengths
+            shapes = [] if guided else [self.trial.shape(self.placeholders[rv]) for rv in rvs]
+            lengths = {n for shape in shapes for n in shape if n > 1}
             part = [own for n in sorted(lengths)[::-1] for own in self._rewritten(rvs, n, guides)]
-            with suppress(*[ValueError] * bool(part)):
+            try:
                 options = self._options(effects, self.placeholders, guides)
                 check_effects([own[0] for own in options], self.placeholders)
-                part += [Reading(latents, terms) for latents in product(*options)]
-            return part
+            except ValueError:
+                if part:  # They are no independent effects, but may still be a process.
+                    return part
+                raise
+            return part + [Reading(latents, terms) for latents in product(*options)]
         if guided:
             raise ValueError(f"{guided} move with a process, and can have no `guide` of their own.")
         options = self._options(processes, self.placeholders, guides)
-        self._check_same_times([own[0] for own in options], terms)
+        check_same_times(self.model, [own[0] for own in options], terms, self.trial)
         part = self._rewritten(rvs, self.trial.shape(options[0][0].dynamics.times)[1], guides)
         if not effects:
             return part + [Reading(latents, terms) for latents in product(*options)]
@@ -245,33 +227,6 @@ class Structure:
         terms = [term for term in self._terms(rewrite.placeholders) if rewrite.is_read(term.logp)]
         options = self._options(processes, rewrite.placeholders, guides)
         return [Reading(latents, terms) for latents in rewrite.readings(options)]
-
-    def _check_same_times(self, processes: Sequence[Latent], terms: Sequence[Term]) -> None:
-        """Processes that are read together move in step, so each position must be one time."""
-        coords, clocks = self.model.coords, []
-        for latent in processes:
-            rv, process = next(iter(latent.cells)), latent.dynamics
-            dim = dims_in_fit(self.model, rv.name, rv.ndim)[latent.time_axes[0]]
-            check_labels(process.name, dim, coords, process.has_times)
-            clocks.append((process, dim, isinstance(rv.owner.op, MarkovProcessRV)))
-        for (a, dim_a, a_is_ours), (b, dim_b, b_is_ours) in combinations(clocks, 2):
-            labels_a, labels_b = coords.get(dim_a), coords.get(dim_b)
-            share_labels = dim_a == dim_b or (labels_a is not None and labels_a == labels_b)
-            if share_labels and not (a_is_ours and b_is_ours):
-                continue  # PyMC's time series have no times, and take those of their dim.
-            times_a, times_b = self.trial[a.times], self.trial[b.times]
-            if len(times_a) != len(times_b):  # Compare each series with the other's first.
-                times_b = np.broadcast_to(times_b[:1], (len(times_a), times_b.shape[1]))
-            same = times_a.shape == times_b.shape and np.allclose(
-                times_a, times_b, rtol=1e-14, atol=0, equal_nan=True
-            )
-            labels_clash = labels_a and labels_b and not share_labels
-            if not same or (labels_clash and not (a.has_times and b.has_times)):
-                raise ValueError(
-                    f"'{a.name}' and '{b.name}' are read together by {[t.name for t in terms]}, "
-                    "but their times or time coordinates differ. Give them the same `times` and "
-                    "the same time dim, with every time at which either is needed."
-                )
 
 
 def _refuse_minibatches(model: pm.Model) -> None:

@@ -6,8 +6,8 @@ import pymc as pm
 import xarray as xr
 from pymc.backends.arviz import coords_and_dims_for_inferencedata
 
+from pymc_pmmh.model.names import dims_in_fit
 from pymc_pmmh.model.parameters import Parameters
-from pymc_pmmh.model.structure import dims_in_fit
 
 MOST_DRAWS, FEWEST_DRAWS = 1500, 20
 

@@ -16,7 +16,7 @@ from pymc_pmmh.analysis.fits.migration import from_format_1
 from pymc_pmmh.analysis.fits.reading import by_label, read_stats
 from pymc_pmmh.estimators.likelihood import Estimate, Likelihood, Tuning
 from pymc_pmmh.model.digests import data_checksum
-from pymc_pmmh.model.structure import dims_in_fit
+from pymc_pmmh.model.names import dims_in_fit
 from pymc_pmmh.process.graphs import rebuild
 
 

@@ -27,7 +27,7 @@ from pymc_pmmh.analysis.forecasting.interventions import intervene
 from pymc_pmmh.analysis.forecasting.projection import Projection
 from pymc_pmmh.analysis.output import as_dataset
 from pymc_pmmh.analysis.placement import time_axis
-from pymc_pmmh.model.structure import dims_in_fit
+from pymc_pmmh.model.names import dims_in_fit
 
 
 def forecast(

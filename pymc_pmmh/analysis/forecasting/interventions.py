@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_pmmh.analysis.fits.fit import Fit
-from pymc_pmmh.model.structure import variable_names
+from pymc_pmmh.model.names import variable_names
 
 
 def intervene(fit: Fit, thetas: np.ndarray, do: Mapping[Any, Any]) -> list[Any]:

@@ -23,7 +23,7 @@ from pymc_pmmh.analysis.output import as_dataset, with_progress
 from pymc_pmmh.analysis.placement import time_axis
 from pymc_pmmh.estimators.likelihood import Likelihood, check_count
 from pymc_pmmh.model.layout import Layout
-from pymc_pmmh.model.structure import dims_in_fit
+from pymc_pmmh.model.names import dims_in_fit
 
 BUDGET, MOST_FROM_A_RUN = 1e9, 16
 """Where the filters would take more nanoseconds than this, each run gives several draws."""

@@ -24,7 +24,7 @@ from pymc_pmmh.analysis.plots.figure import (
     time_values,
 )
 from pymc_pmmh.analysis.plots.observed_series import fitted_draws, observed_series
-from pymc_pmmh.model.structure import variable_names
+from pymc_pmmh.model.names import variable_names
 
 SCENARIOS = CHAINS[1:]
 LEGENDS = {"matplotlib": "label", "plotly": "name", "bokeh": "legend_label"}
