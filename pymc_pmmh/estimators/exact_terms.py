@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pymc_pmmh.compiler.rewrites import prepare
 from pymc_pmmh.model.layout import Layout, Rows
@@ -21,16 +22,24 @@ class ExactTerms:
             flat = np.flatnonzero(np.broadcast_to(term.present, structure.trial.shape(term.logp)))
             self.rows.append(Rows(term, flat, *np.full((2, len(flat)), -1)))
 
-    @cached_property
-    def _log_densities(self) -> Callable[..., Any]:
+    def _graph(self, parts: Sequence[Rows]) -> Variable:
         structure = self._structure
         # Any latent values will do, provided that each row is checked on its own.
         latents = [structure.placeholders[rv] for rv in structure.latents]
         latents += [v for layout in self._layouts for own in layout.latents for v in own.hidden]
-        graphs = [prepare([rows.term.logp], structure.trial, -np.inf)[0] for rows in self.rows]
+        graphs = [prepare([rows.term.logp], structure.trial, -np.inf)[0] for rows in parts]
         graphs = substitute(graphs, {v: pt.as_tensor(structure.trial[v]) for v in latents})
-        picked = [graph.ravel()[rows.flat] for graph, rows in zip(graphs, self.rows, strict=True)]
-        return structure.parameters.compile([pt.concatenate(picked).astype("float64")])
+        picked = [graph.ravel()[rows.flat] for graph, rows in zip(graphs, parts, strict=True)]
+        return pt.concatenate([pt.zeros(0), *picked]).astype("float64")
+
+    @property
+    def masked(self) -> Variable:
+        """The total of those rows whose fellows do read a latent value."""
+        return self._graph([rows for own in self._layouts for rows in own.masked_rows]).sum()
+
+    @cached_property
+    def _log_densities(self) -> Callable[..., Any]:
+        return self._structure.parameters.compile([self._graph(self.rows)])
 
     def by_row(self, theta: np.ndarray) -> np.ndarray:
         """The log density of each of the `rows`, end to end."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_pmmh.estimators.likelihood import SHARED, UNREAD, Estimate, Likelihood
 from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
+from pymc_pmmh.mcmc.integers import leap
 from pymc_pmmh.mcmc.prior_force import PriorForce, prior_force
 from pymc_pmmh.mcmc.proposals import Proposal
 
@@ -99,9 +100,9 @@ class Target:
     @cached_property
     def force(self) -> PriorForce | None:
         """What Hamiltonian proposals need, if they suit the model."""
-        discrete = self.parameters.discrete
-        has_funnel = len(discrete) > 3 and self.parameters.is_hierarchical
-        suits = (len(discrete) > FEW or has_funnel) and not (discrete.any() or self.user_proposal)
+        parameters, continuous = self.parameters, (~self.parameters.discrete).sum()
+        has_funnel = continuous > 3 and parameters.is_hierarchical and not parameters.discrete.any()
+        suits = (continuous > FEW or has_funnel) and not self.user_proposal
         return prior_force(self.likelihood) if suits else None
 
     def visit(
@@ -160,11 +161,7 @@ class Target:
         if free.any() and rng.random() < 0.6:
             new[block.coordinates[free]] += proposal.step_in(free, rng)
             return new, 0.0, False
-        coordinate = block.ranged[rng.integers(len(block.ranged))]
-        low, high = self.parameters.ranges[coordinate]
-        new[coordinate] = rng.uniform(low, high)
-        # Another parameter may have widened the range, and no leap leads back out there.
-        return new, 0.0 if low <= old[coordinate] <= high else -np.inf, True
+        return *leap(old, block.ranged[rng.integers(len(block.ranged))], self.parameters, rng), True
 
     def _ask_user(
         self, proposal: Callable[..., Any], state: State, rng: np.random.Generator

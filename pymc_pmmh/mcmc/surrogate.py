@@ -32,7 +32,7 @@ def flat(size: int, monomials: int = 0) -> Surrogate:
     """One that is zero everywhere."""
     zeros, factors = np.zeros(size), np.zeros((monomials, 4), np.uint32)
     polynomial = np.zeros((2, size)), np.zeros((2, size, size)), factors, np.zeros(monomials)
-    return Surrogate(zeros, zeros, zeros, np.ones(size), *polynomial, zeros, np.zeros(3))
+    return Surrogate(zeros, zeros, zeros, np.ones(size), *polynomial, zeros.copy(), np.zeros(3))
 
 
 @entry

@@ -56,7 +56,7 @@ def _is_as_wide(bound: Any, default: Any, compare: Callable[..., Any]) -> bool:
 _COMPILING = threading.Lock()
 
 
-def _compiled(inputs: Sequence[Variable], outputs: Any, trust_input: bool) -> Callable[..., Any]:
+def compiled(inputs: Sequence[Variable], outputs: Any, trust_input: bool) -> Callable[..., Any]:
     """A PyTensor function stores its arguments in itself, so threads must take turns at it."""
     with _COMPILING:
         function = pm.compile(inputs, outputs, on_unused_input="ignore", trust_input=trust_input)
@@ -128,13 +128,29 @@ class Parameters:
     @cached_property
     def discrete(self) -> np.ndarray:
         """Which coordinates of a position stand for integers."""
-        kinds = [not variable.dtype.startswith("float") for variable in self.value_vars]
-        return np.repeat(kinds, [math.prod(shape) for shape in self.value_shapes]).astype(bool)
+        return self._by_coordinate([not v.dtype.startswith("float") for v in self.value_vars])
 
     @cached_property
+    def bounded(self) -> np.ndarray:
+        """Which coordinates are a log or log odds, or the like."""
+        transforms = (self.model.rvs_to_transforms[rv] for rv in self.rvs)
+        return self._by_coordinate(
+            [own and getattr(own, "name", "") != "zerosum" for own in transforms]
+        )
+
+    def _by_coordinate(self, flags: list[Any]) -> np.ndarray:
+        sizes = [math.prod(shape) for shape in self.value_shapes]
+        return np.repeat(np.array(flags, bool), sizes)
+
+    @cached_property
+    def in_priors(self) -> np.ndarray:
+        """Which coordinates belong to a parameter that another's prior reads."""
+        read = set(ancestors([given for rv in self.rvs for given in rv.owner.inputs]))
+        return self._by_coordinate([rv in read for rv in self.rvs])
+
+    @property
     def is_hierarchical(self) -> bool:
-        """Whether one parameter's prior reads another."""
-        return bool(draws_in([given for rv in self.rvs for given in rv.owner.inputs]))
+        return bool(self.in_priors.any())
 
     @cached_property
     def ranges(self) -> dict[int, tuple[float, float]]:
@@ -180,7 +196,7 @@ class Parameters:
         """A function of natural-scale θ, and of any further inputs."""
         theta = pt.dvector("theta")
         outputs = substitute(outputs, _unpack(theta, self.inputs, self.shapes))
-        return _compiled([theta, *extra], outputs, trust_input=not extra)
+        return compiled([theta, *extra], outputs, trust_input=not extra)
 
     def _values(self, position: Variable) -> list[Variable]:
         """Each parameter's share of a position."""
@@ -222,7 +238,7 @@ class Parameters:
         position = pt.dvector("position")
         natural, *densities = self.log_prior(self._values(position))
         result = _pack([*densities, *map(natural.__getitem__, self.inputs)])
-        return _compiled([position], result, trust_input=True)
+        return compiled([position], result, trust_input=True)
 
     def constrain(self, position: np.ndarray) -> tuple[float, float, np.ndarray]:
         """The log prior density of a position, the log Jacobian within it, and θ there."""

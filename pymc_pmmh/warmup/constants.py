@@ -77,8 +77,8 @@ EXCESS, FEWEST = 1.3, 300
 """The estimates in a round: so many for each term of the quadratic, and no fewer than this."""
 AFAR = 100
 """The mean squared slope, in the probed scales, from which a start needs quasi-Newton steps."""
-MOST_APPROACHES, STALLED = 300, 8
-"""Such steps in all, and how many in a row must together gain less than one for each parameter."""
+MOST_ASCENTS, STALLED, BACKTRACKS = 500, 8, 10
+"""Such steps in all, how many in a row must together gain too little, and the tries at each."""
 MOST_STEPS, MOST_SHORT_STEPS = 20, 8
 """Newton steps, in all and on a diagonal quadratic, which can zigzag."""
 STEP_TRIAL = 7
@@ -113,10 +113,40 @@ WARM_EXCESS = 2.2
 """The estimates for each term after a warm start, which spends none on getting there."""
 BURN_IN = 80
 """True moves at the end, which take the chain from the surrogate posterior to the real one."""
-CAUTION = 1.5
+CAUTION = 1.3
 """By which a chain is taken to be slower than it seems, since short runs seldom meet the tails."""
 
-# Its trajectories
+CHECKS = 60
+"""Fresh draws from a surrogate posterior at which it is put to the test."""
+
+# The surrogate, from gradients
+
+RESCALING = 1000
+"""The gain for each parameter after which an ascent measures its scales again, and goes on."""
+WINDOW_MOVES = 0.04, 0.04, 0.04, 0.06, 0.1, 0.16, 0.24, 0.4
+"""The fewest in each window, for each tuning draw. A good surrogate ends them after three."""
+FEWEST_MOVES = 20
+"""However short the warm-up, since a window must adapt its kicks."""
+DIRECTIONS = 50, 1.5
+"""In which a window must take gradients: so many, and so many more for each feature."""
+KICKED_AGREEMENT, KICKED_ACCEPTANCE = 0.72, 0.7
+"""The mean of exp(−|log ratio| / 2) that kicks aim for, and the acceptance that this gives.
+
+Unlike the acceptance, the first is not flattered by a chain that is still climbing.
+"""
+MOST_KICKS = 150
+"""In a trajectory. If more are called for, the gradients are not those of a smooth function."""
+CLEARLY, MOST_MONOMIALS = 3.0, 1500
+"""The t-value at which a higher monomial is tried, and how many are, as a fit takes their cube."""
+CLOSE_FIT, GOOD_ACCEPTANCE = 0.8, 0.6
+"""The sd of a surrogate's errors at which it is put to the test, and what passes without kicks."""
+TRUSTED = 0.5
+"""The share of its worth that a move must keep, or else the other route is tried."""
+KICKED_SHARE, KICKED_COST, SAFE_SPACING = 0.05, 0.15, 0.7
+"""Some moves are kicked all the same, for tails that warm-up has not met: their greatest share of
+the moves and of the time, and the longest time between their kicks."""
+
+# The trajectories
 
 LEAPFROG_ACCEPTANCE, TURNING = 0.8, 0.15
 """The shares of trajectories that should be accepted, and make a U-turn: only the longest."""
@@ -124,7 +154,9 @@ BATCH = 6
 """Trajectories between changes of the step."""
 ROUND = 1.5
 """A direction whose variance is within this factor of what the coordinates' scales give is left."""
-LENGTHS, LENGTH_TRIAL, BRISK = 4, 300, 3
+TRIAL_COST = 6e7
+"""Rough nanoseconds that the trial of one length may take."""
+LENGTHS, LENGTH_TRIAL, BRISK = 4, (300, 1000), 3
 """The lengths to try, the trajectories for each, and the slowness that ends the trial."""
 
 # The windows, for the rest

@@ -5,11 +5,14 @@ from itertools import islice
 import numpy as np
 
 from pymc_pmmh.mcmc.moves import FEW, Proposals, Sampler
-from pymc_pmmh.warmup.constants import HEALTHY, MAX_MOVES, PACE, SHORTEST
+from pymc_pmmh.mcmc.prior_force import PriorForce
+from pymc_pmmh.warmup.constants import HEALTHY, MAX_MOVES, PACE, SHORTEST, TRUSTED
 from pymc_pmmh.warmup.importance import density_of
 from pymc_pmmh.warmup.mixtures import learn_mixture
 from pymc_pmmh.warmup.peaks import climb, find_peaks, stay
-from pymc_pmmh.warmup.surrogate.learn import learn_surrogate
+from pymc_pmmh.warmup.surrogate.by_gradients import learn_by_gradients
+from pymc_pmmh.warmup.surrogate.by_values import learn_by_values
+from pymc_pmmh.warmup.surrogate.moves import Learnt
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 from pymc_pmmh.warmup.windows import first_proposals, learn_in_windows
 
@@ -30,8 +33,8 @@ def _learn(
     peaks = (yield from find_peaks(chain, rounds, earlier)) if is_few else []
     if tune >= SHORTEST and len(peaks) < 2 and not chain.options.random_walk_only and target.force:
         together, chain.tuner.together = chain.tuner.together, True
-        if found := (yield from learn_surrogate(chain, target.force, tune, earlier)):
-            return found[:1], found[1]
+        if found := (yield from _learn_surrogate(chain, target.force, tune, earlier)):
+            return (found.proposal,), found.moves
         chain.tuner.together = together
     if is_few:
         proposal, moves = yield from learn_mixture(chain, peaks, tune)
@@ -45,6 +48,19 @@ def _learn(
         parts = (earlier[:, block.coordinates] for block in target.blocks)
         axes = [density_of(own, len(own)).fit.roots[0] for own in parts]
     return (yield from learn_in_windows(chain, (yield from climb(chain, rounds, axes)), tune))
+
+
+def _learn_surrogate(
+    chain: TuningChain, force: PriorForce, tune: int, earlier: np.ndarray | None
+) -> Work[Learnt | None]:
+    """By the cheaper route, and by the other if that one fails or proves untrue."""
+    routes = [learn_by_values, learn_by_gradients][int(force.parameters.discrete.any()) :]
+    found = None
+    for learn in routes[:: -1 if force.has_cheap_gradients else 1]:
+        found = (yield from learn(chain, force, tune, found.draws if found else earlier)) or found
+        if found and found.trust > TRUSTED:
+            break
+    return found
 
 
 class WarmUp:

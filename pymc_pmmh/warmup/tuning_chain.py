@@ -9,7 +9,7 @@ from pymc_pmmh.estimators.likelihood import SHARED
 from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
 from pymc_pmmh.mcmc.moves import Block, Outcome, Sampler, State, Target
 from pymc_pmmh.mcmc.proposals import Proposal
-from pymc_pmmh.warmup.constants import BURN_IN, COUNTS, MAX_MOVES, NOISE_POINTS
+from pymc_pmmh.warmup.constants import BURN_IN, COUNTS, MAX_MOVES, MOVE_OVERHEAD, NOISE_POINTS
 from pymc_pmmh.warmup.particles import Tuner
 from pymc_pmmh.warmup.start import first_state, jitter
 
@@ -41,6 +41,14 @@ class TuningChain:
         self.state = self.new_start()
         self._needed = max((own.particles for own in self.state.estimate.tuning), default=0)
         """For Ẑ not to be zero at the start. No cap on the particles may lie below it."""
+
+    @property
+    def cost(self) -> float:
+        """Rough nanoseconds of a move under the present settings, without its proposal."""
+        pairs = zip(self.target.likelihood.estimators, self.state.estimate.tuning, strict=True)
+        return MOVE_OVERHEAD + sum(
+            np.dot(e.cost(own.method), [1, own.particles]) for e, own in pairs
+        )
 
     def new_start(self) -> State:
         likelihood, particles = self.target.likelihood, self.options.particles

@@ -6,10 +6,18 @@ import pymc as pm
 import pytest
 import xarray as xr
 from fits import assert_marginal, assert_mean, sample
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
+from scipy.special import softmax
 
 from pymc_pmmh import MarkovProcess, resume, stored_proposals
-from pymc_pmmh.warmup.surrogate.regression import find_groups, fit_surrogate
+from pymc_pmmh.estimators.twisted.approximation import GaussianApproximation
+from pymc_pmmh.mcmc.surrogate import evaluate
+from pymc_pmmh.warmup import schedule
+from pymc_pmmh.warmup.surrogate import by_gradients
+from pymc_pmmh.warmup.surrogate.gradient_fit import fit_to_gradients
+from pymc_pmmh.warmup.surrogate.value_fit import find_groups, fit_to_values
 
 pytestmark = pytest.mark.usefixtures("only_twisted")
 
@@ -32,8 +40,27 @@ def regression(only_twisted):
     return model, X, y, sample(model, 1000, tune=500)
 
 
-def test_a_hierarchical_regression_and_its_path(regression):
-    _, X, y, idata = regression
+def misleading(self, theta, true=GaussianApproximation.evaluate):
+    value, gradient = true(self, theta)
+    return value - 25 * theta[: PREDICTORS + 1].sum(), gradient - 25 * (
+        np.arange(len(gradient)) <= PREDICTORS
+    )
+
+
+ROUTES = {
+    "gradients": (),
+    "kicks alone": (by_gradients, "CLOSE_FIT", 0),
+    "values": (schedule, "learn_by_gradients", lambda *_: iter(())),
+    "a false approximation": (GaussianApproximation, "evaluate", misleading),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_hierarchical_regression_and_its_path(regression, route, monkeypatch):
+    model, X, y, idata = regression
+    if ROUTES[route]:
+        monkeypatch.setattr(*ROUTES[route])
+        idata = sample(model, 1000, tune=500)
     walk = 0.3**2 * (1 + np.minimum.outer(np.arange(TIMES), np.arange(TIMES)))
     grid, weights, means, squares = np.linspace(0.15, 1.3, 300), [], [], []
     reads = np.c_[X, np.eye(TIMES)]
@@ -94,9 +121,53 @@ def test_a_fit_by_groups_agrees_with_one_of_all_features_together():
     log_z = -np.array([(features @ (own * rng.normal(size=8)) - 1) ** 2 for own in reads]).T
     groups, whole = find_groups(reads), find_groups(np.ones_like(reads))
     assert (groups.shared, groups.size, whole.size) == ([0, 1], 3, 8)
-    apart, together = (fit_surrogate(features, log_z, np.ones(200), own) for own in (groups, whole))
+    apart, together = (fit_to_values(features, log_z, np.ones(200), own) for own in (groups, whole))
     np.testing.assert_allclose(apart.curvature, together.curvature, atol=1e-6)
     np.testing.assert_allclose(apart.linear, together.linear, atol=1e-6)
+
+
+@settings(derandomize=True, deadline=None, max_examples=10)
+@given(st.integers(0, 2**32), st.integers(3, 12))
+def test_a_fit_to_gradients_recovers_a_polynomial(seed, size):
+    rng = np.random.default_rng(seed)
+    root, (i, j, k) = np.eye(size) + rng.normal(0, 0.1, (size, size)), rng.integers(size, size=3)
+
+    def polynomial(x):
+        return x.sum(-1) - ((x @ root) ** 2).sum(-1) + 0.1 * x[..., i] * x[..., j] * x[..., k]
+
+    x = rng.normal(size=(300, size))
+    slopes = polynomial(x[:, None] + 1e-20j * np.eye(size)).imag * 1e20
+    surrogate = fit_to_gradients(x, slopes, np.ones(300), np.zeros(size, bool), True)
+    fresh, memory = rng.normal(0, 0.7, (20, size)), (np.zeros(size), np.zeros((5, size + 1)))
+    assert np.std([evaluate(surrogate, own, *memory) - polynomial(own) for own in fresh]) < 0.01
+
+
+def test_a_centred_random_walk_whose_scale_may_be_zero():
+    y = np.random.default_rng(0).normal(size=30)
+    with pm.Model() as model:
+        sd = pm.HalfNormal("sd", 0.3)
+        walk = pm.GaussianRandomWalk("walk", sigma=sd, init_dist=pm.Normal.dist(), shape=30)
+        pm.Normal("y", walk + pm.Normal("z", 0, 0.6, shape=30), 0.8, observed=y)
+    grid, steps = np.linspace(1e-4, 1, 2000), np.minimum.outer(np.arange(30), np.arange(30))
+    weights = [stats.multivariate_normal(cov=1 + np.eye(30) + s**2 * steps).pdf(y) for s in grid]
+    weights *= stats.norm.pdf(grid, 0, 0.3)
+    posterior = sample(model, 1000, tune=500, latent=["z"]).posterior
+    assert_marginal(posterior.sd, grid, weights / weights.sum())
+
+
+def test_a_change_point_beside_many_coefficients():
+    rng, times = np.random.default_rng(0), np.arange(40)
+    X = rng.normal(size=(40, 14))
+    y = X @ rng.normal(size=14) + 2 * (times > 25) + rng.normal(size=40)
+    with pm.Model() as model:
+        mean = X @ pm.Normal("b", shape=14) + 2 * (times > pm.DiscreteUniform("k", 0, 39))
+        pm.Normal("y", mean + pm.Normal("z", 0, 0.6, shape=40), 0.8, observed=y)
+    left, cov = y - 2 * (times > times[:, None]), X @ X.T + np.eye(40)
+    weights = softmax(stats.multivariate_normal(cov=cov).logpdf(left))
+    posterior = sample(model, 1000, tune=500, latent=["z"]).posterior
+    assert_mean(posterior.k, weights @ times, 0.2)
+    assert_mean(posterior.k == weights.argmax(), weights.max(), 0.03)
+    assert_mean(posterior.b, X.T @ np.linalg.solve(cov, weights @ left), 0.02)
 
 
 def test_a_shared_scale_is_not_lost_in_the_neck_of_its_funnel():

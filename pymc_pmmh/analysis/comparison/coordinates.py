@@ -63,7 +63,11 @@ def _effects(likelihood: Likelihood, values: list[pt.TensorVariable]) -> list[Ef
     reals = [v for v in values if v.dtype.startswith("float")]
     random = [placeholders[rv] for rv in structure.latents]
     found, centred = (
-        hierarchical_effects(parameters, values, natural, cut, [], trial)
+        [
+            own
+            for own, basis in hierarchical_effects(parameters, values, natural, cut, [], trial)
+            if basis is None
+        ]
         for cut in (narrowest_cut(substitute(graphs, natural), reals, random, trial), reals)
     )
     read = set(ancestors([v for own in found for v in own]))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pymc_pmmh.mcmc.hamiltonian import Dynamics, approximate
+from pymc_pmmh.mcmc.dynamics import Dynamics, surrogate_posterior
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 from pymc_pmmh.warmup.constants import (
     LEAST_CURVATURES,
@@ -68,7 +68,7 @@ def _step(
         linear = axes @ (slopes * stiffness / (stiffness + damping))
         curvature = axes * stiffness @ axes.T
         surrogate = fitted._replace(linear=linear[None], curvature=curvature[None])
-        target = approximate(force, surrogate)
+        target = surrogate_posterior(force, surrogate)
         tuned, position = metric.adapt(target, dynamics, start, (24, 48, 18), rng)
         trial = yield from rounds.evaluate(metric.draws(target, tuned, position, STEP_TRIAL, rng))
         if len(trial) > STEP_TRIAL // 2:

@@ -1,10 +1,12 @@
 """Tuning Hamiltonian trajectories on a surrogate posterior, which takes no run of a filter."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.mcmc.hamiltonian import Approximation, Dynamics, trajectories
+from pymc_pmmh.mcmc.dynamics import Dynamics, SurrogatePosterior, standard_density, standardise
+from pymc_pmmh.mcmc.hamiltonian import run
 from pymc_pmmh.mcmc.mixture import effective_sizes
 from pymc_pmmh.warmup.constants import (
     BATCH,
@@ -13,77 +15,123 @@ from pymc_pmmh.warmup.constants import (
     LENGTH_TRIAL,
     LENGTHS,
     ROUND,
+    TRIAL_COST,
     TURNING,
 )
 
 
-def _run(
-    target: Approximation,
-    dynamics: Dynamics,
-    position: np.ndarray,
-    count: int,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `draws` and the `report` of some trajectories."""
-    draws, report = np.empty((count, 3, len(position))), np.empty((count, 2))
-    trajectories(target, dynamics, position.copy(), int(rng.integers(2**63)), draws, report)
-    return draws, report
-
-
 def draws(
-    target: Approximation, dynamics: Dynamics, position: np.ndarray, count: int,
+    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, count: int,
     rng: np.random.Generator,
 ) -> np.ndarray:  # fmt: skip
-    return _run(target, dynamics, position, count, rng)[0][:, 0].copy()
+    return run(target, dynamics, position, count, rng).draws[:, 0].copy()
+
+
+def by_curvature(target: SurrogatePosterior, position: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """A first metric. No coordinate is taken to spread much further than its own size."""
+    standardise(target, position, x := np.empty(len(position)))
+
+    def gradient(step: np.ndarray) -> np.ndarray:
+        standard_density(target, x + step)
+        return target.result[1:].copy()
+
+    steps = np.diag(1e-6 * (1 + abs(x)))
+    hessian = np.nan_to_num([(gradient(-own) - gradient(own)) / (2 * own.sum()) for own in steps])
+    scales = (abs(np.diag(hessian)) + (floor := (1 + abs(x)) ** -2 / 4)) ** -0.5
+    values, axes = np.linalg.eigh((hessian + hessian.T) / 2 * np.outer(scales, scales))
+    precision = axes * abs(values) @ axes.T + np.diag(floor * scales**2)
+    return np.ascontiguousarray(_power(precision, -0.5) * scales * np.outer(~held, ~held))
+
+
+def among(target: SurrogatePosterior, positions: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """The metric that suits some positions."""
+    standard, gradients = np.empty((2, *positions.shape))
+    for i, position in enumerate(positions):
+        standardise(target, position, standard[i])
+        standard_density(target, standard[i])
+        gradients[i] = target.result[1:]
+    return _metric(standard, gradients, old)
+
+
+def adapted(dynamics: Dynamics, report: np.ndarray, pace: float) -> Dynamics:
+    """With the step and the length moved towards their aims."""
+    chance, turned = report.mean(axis=0)
+    factor = math.exp(1.5 * pace * (chance - LEAPFROG_ACCEPTANCE)) if chance > 0.05 else 0.3
+    length = dynamics.length * math.exp(pace * (TURNING - turned))
+    step = min(dynamics.step * factor, 1.5)
+    return dynamics._replace(step=step, length=min(max(length, step), 150 * step))
 
 
 def adapt(
-    target: Approximation, dynamics: Dynamics, position: np.ndarray, windows: tuple[int, ...],
+    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, windows: tuple[int, ...],
     rng: np.random.Generator,
 ) -> tuple[Dynamics, np.ndarray]:  # fmt: skip
     """Learn the step and the length throughout, and the metric after all windows but the last."""
     for number, window in enumerate(windows):
         seen = []
         for batch in range(math.ceil(window / BATCH)):
-            draws, report = _run(target, dynamics, position, BATCH, rng)
-            chance, turned = report.mean(axis=0)
-            pace = 1 / math.sqrt(1 + batch)
-            factor = math.exp(1.5 * pace * (chance - LEAPFROG_ACCEPTANCE)) if chance > 0.05 else 0.3
-            length = dynamics.length * math.exp(pace * (TURNING - turned))
-            step = min(dynamics.step * factor, 1.5)
-            dynamics = dynamics._replace(step=step, length=min(max(length, step), 150 * step))
-            position = draws[-1, 0]
-            seen.append(draws)
+            latest = run(target, dynamics, position, BATCH, rng)
+            dynamics, position = (
+                adapted(dynamics, latest.report, 1 / math.sqrt(1 + batch)),
+                latest.position,
+            )
+            seen.append(latest.draws)
         if number < len(windows) - 1:
             later = np.concatenate(seen[len(seen) // 4 :])
             dynamics = dynamics._replace(root=_metric(later[:, 1], later[:, 2], dynamics.root))
     return dynamics, position
 
 
-def lengthen(
-    target: Approximation, dynamics: Dynamics, position: np.ndarray, rng: np.random.Generator
-) -> tuple[Dynamics, np.ndarray, float]:
-    """The cheapest of ever longer trajectories, some draws, and how many make an effective one.
+class Tuned(NamedTuple):
+    dynamics: Dynamics
+    draws: np.ndarray
+    slowness: float  # The trajectories that an effective sample of the surrogate posterior takes.
+    cost: float  # Of each, in rough nanoseconds.
+
+
+def cost(target: SurrogatePosterior, dynamics: Dynamics) -> float:
+    """Of a trajectory without kicks, in rough nanoseconds."""
+    size, s = len(target.position), target.surrogate
+    leapfrog = 2500 + 20 * size + 0.15 * (size**2 + len(s.centre) ** 2) + 3 * len(s.factors)
+    return leapfrog * (1 + dynamics.length / dynamics.step)
+
+
+def tune(
+    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, rng: np.random.Generator
+) -> Tuned:
+    """The metric and the step, and then the cheapest of ever longer trajectories.
 
     A U-turn shows only the bulk of the coordinates. A few, as on a curved ridge, may need longer.
     """
-    tried = []
+    dynamics, position = adapt(
+        target, dynamics, position, (60, max(150, 3 * len(position)), 60), rng
+    )
+    tried: list[Tuned] = []
+    dynamics = dynamics._replace(length=0.8 * dynamics.length)
     for _ in range(LENGTHS):
-        draws, report = _run(target, dynamics, position, LENGTH_TRIAL, rng)
-        position, sizes = draws[-1, 0], effective_sizes(draws[:, 0])
-        slowness = LENGTH_TRIAL / sizes.min()
-        # So few draws understate a great slowness.
-        slowness *= 1 + 10 * slowness / LENGTH_TRIAL
-        tried.append((slowness * dynamics.length / dynamics.step, dynamics, draws[:, 0], slowness))
-        if slowness < BRISK or tried[-1][0] > 2 * tried[0][0]:
+        count = int(np.clip(TRIAL_COST / cost(target, dynamics), *LENGTH_TRIAL))
+        position, _, draws, report = run(target, dynamics, position, count, rng)
+        tried.append(Tuned(dynamics, draws[:, 0], slowness(draws[:, 0]), cost(target, dynamics)))
+        costs = [own.slowness * own.cost for own in tried]
+        if tried[-1].slowness < BRISK or costs[-1] > 1.2 * min(costs):
             break
         step = dynamics.step * math.exp(3 * (report[:, 0].mean() - LEAPFROG_ACCEPTANCE))
         root = _metric(draws[:, 1], draws[:, 2], dynamics.root)
-        dynamics = Dynamics(root, step, min(2 * dynamics.length, 300 * step), 1)
-    costs = [own[0] for own in tried]
-    cost, dynamics, positions, slowness = [own for own in tried if own[0] <= 1.5 * min(costs)][-1]
-    # The cheapest may only have been lucky.
-    return dynamics, positions, slowness * max(float(np.median(costs)) / cost, 1.0)
+        length = min(2 * dynamics.length, 300 * step)
+        dynamics = dynamics._replace(root=root, step=step, length=length)
+    return [own for own, spent in zip(tried, costs, strict=True) if spent <= 1.2 * min(costs)][-1]
+
+
+def slowness(draws: np.ndarray) -> float:
+    """Of the slowest coordinate. R-hat also heeds its distance from the centre."""
+    if not (draws := draws[:, np.ptp(draws, axis=0) > 0]).size:
+        return len(draws)
+    both = np.hstack([draws, abs(draws - draws.mean(axis=0))])
+    both = (both - both.mean(axis=0)) / (both.std(axis=0) + 1e-300)
+    suspects = np.argsort(-(both[2:] * (both[1:-1] + both[:-2])).sum(axis=0))[:6]
+    heeded = np.where(suspects < draws.shape[1], 1.0, 0.7)
+    worst = max((heeded * len(draws) / effective_sizes(both[:, suspects])).max(), 1.0)
+    return worst * (1 + 10 * worst / len(draws))  # Few draws understate a great slowness.
 
 
 def _metric(positions: np.ndarray, gradients: np.ndarray, old: np.ndarray) -> np.ndarray:
@@ -92,6 +140,10 @@ def _metric(positions: np.ndarray, gradients: np.ndarray, old: np.ndarray) -> np
     For a Gaussian it is exact from as many draws as dimensions (Seyboldt and others, in nutpie).
     Few draws only correct the `old` root, and many replace it.
     """
+    if not (moving := old.any(axis=0)).all():  # Trajectories hold the discrete coordinates.
+        root, block = old.copy(), np.ix_(moving, moving)
+        root[block] = _metric(positions[:, moving], gradients[:, moving], old[block])
+        return root
     count, size = positions.shape
     spreads = positions.std(axis=0), gradients.std(axis=0)
     if not all((own > 0).all() and np.isfinite(own).all() for own in spreads):

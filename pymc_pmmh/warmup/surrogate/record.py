@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from pymc_pmmh.mcmc.hamiltonian import Approximation, approximate, log_density
+from pymc_pmmh.mcmc.dynamics import SurrogatePosterior, log_density, surrogate_posterior
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 from pymc_pmmh.mcmc.surrogate import evaluate as polynomial
-from pymc_pmmh.warmup.surrogate.regression import Groups, find_groups
+from pymc_pmmh.warmup.surrogate.value_fit import Groups, find_groups
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 
@@ -40,9 +40,9 @@ class Record:
         return np.where(self.lp > -np.inf, self.log_z.sum(axis=1) - values, -np.inf)
 
 
-def exact_part(force: PriorForce) -> Approximation:
+def exact_part(force: PriorForce) -> SurrogatePosterior:
     """The prior and the exact terms, with no surrogate."""
-    return approximate(force, flat(len(force.warps)))
+    return surrogate_posterior(force, flat(len(force.warps)))
 
 
 def evaluate(
@@ -71,7 +71,7 @@ def evaluate(
 def features_and_slopes(force: PriorForce, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each position. A slope is that of a feature in its own hierarchical effect, or zero."""
     exact, features = exact_part(force), []
-    for position in np.vstack([positions, positions + force.is_standard]):
+    for position in np.vstack([positions, positions + force.is_plain]):
         log_density(exact, position)
         features.append(exact.features.copy())
     here, there = np.split(np.array(features), 2)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.mcmc.hamiltonian import Dynamics, approximate, log_density, walk
+from pymc_pmmh.mcmc.dynamics import Dynamics, log_density, surrogate_posterior, walk
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate
-from pymc_pmmh.warmup.constants import EXCESS, FEWEST, LEAN, MOVE_OVERHEAD
+from pymc_pmmh.warmup.constants import EXCESS, FEWEST, LEAN
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.record import Record, evaluate, exact_part, features_and_slopes
-from pymc_pmmh.warmup.surrogate.regression import Groups, fit_surrogate
+from pymc_pmmh.warmup.surrogate.value_fit import Groups, fit_to_values
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 
@@ -28,14 +28,6 @@ class Rounds(NamedTuple):
         """The estimates that fix a whole quadratic."""
         return max(math.ceil(EXCESS * self.groups.terms), FEWEST)
 
-    def costs(self, surrogate: Surrogate, dynamics: Dynamics) -> tuple[float, float]:
-        """Rough nanoseconds of a move without its proposal, and of a trajectory."""
-        chain, size = self.chain, self.force.size
-        tuning = zip(chain.target.likelihood.estimators, chain.state.estimate.tuning, strict=True)
-        filters = sum(np.dot(e.cost(own.method), [1, own.particles]) for e, own in tuning)
-        leapfrog = 2500 + 20 * size + 0.2 * size**2 + 3 * len(surrogate.factors)
-        return MOVE_OVERHEAD + filters, leapfrog * dynamics.length / dynamics.step
-
     def design(
         self,
         surrogate: Surrogate,
@@ -49,8 +41,8 @@ class Rounds(NamedTuple):
         If it `leans`, every other stretch is pushed along one feature, most often a scale. Draws
         from the surrogate alone would never show where it is too low.
         """
-        filters, trajectory = self.costs(surrogate, dynamics)
-        length = max(dynamics.length * np.clip(filters / trajectory / 2, 0.25, 1), dynamics.step)
+        ratio = self.chain.cost / metric.cost(surrogate_posterior(self.force, surrogate), dynamics)
+        length = max(dynamics.length * np.clip(ratio / 2, 0.25, 1), dynamics.step)
         rng, short = self.chain.rng, dynamics._replace(length=length)
         shared, warps = self.groups.shared, self.force.warps
         points = [start[None]]
@@ -59,7 +51,7 @@ class Rounds(NamedTuple):
             if leans and shared and number % 2:
                 odds = 1 + 4.0 * warps[shared]
                 linear[0, rng.choice(shared, p=odds / odds.sum())] += rng.choice([-1.7, 1.7])
-            target = approximate(self.force, surrogate._replace(linear=linear))
+            target = surrogate_posterior(self.force, surrogate._replace(linear=linear))
             points.append(metric.draws(target, short, points[-1][-1], length, rng))
         drawn = np.vstack(points[1:])
         for i in 1 + np.flatnonzero((np.diff(drawn, axis=0) == 0).all(axis=1)):
@@ -77,13 +69,13 @@ class Rounds(NamedTuple):
 
         Otherwise a round in the neck of a funnel would learn nothing of the way out.
         """
-        force, images = self.force, self.force.images[self.force.is_standard]
+        force, plain = self.force, self.force.is_plain
         features, slopes = features_and_slopes(force, positions)
         precision = np.diag(surrogate.curvature[0]) * surrogate.scale**2
         lacking = np.minimum(self.probed**2, 0.25 / (precision + 1e-300)) - features.var(axis=0)
         pushes = self.chain.rng.normal(size=slopes.shape) * np.sqrt(lacking.clip(0))
         moved = positions.copy()
-        moved[:, force.is_standard] += (pushes / np.where(slopes, slopes, np.inf))[:, images]
+        moved[:, plain] += (pushes / np.where(slopes, slopes, np.inf))[:, force.images[plain]]
         record = yield from evaluate(self.chain, force, moved)
         # The chain goes on from where the prior would have it, and rounds are compared there.
         exact = exact_part(force)
@@ -97,4 +89,4 @@ class Rounds(NamedTuple):
         kept = depths < 100
         weights = 1 / depths[kept].clip(1) ** 2
         features, log_z = pool.features[kept], pool.log_z[kept]
-        return fit_surrogate(features, log_z, weights, self.groups, warps)
+        return fit_to_values(features, log_z, weights, self.groups, warps)

@@ -4,29 +4,24 @@ A unit that reads few features is fitted in those alone. So a panel, or a model 
 each of many groups, needs about as many estimates as one of its units would.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import combinations_with_replacement, compress, islice, permutations
+from collections.abc import Iterator, Sequence
+from itertools import combinations_with_replacement, compress, islice
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
-from pymc_pmmh.mcmc.surrogate import Surrogate, flat
-from pymc_pmmh.numerics.native import entry
-from pymc_pmmh.warmup.constants import (
-    FLATTEST,
-    MARGIN,
-    MOST_NEW,
-    PASSES,
-    SIGNIFICANT,
-    SLIGHT,
-    WARPS,
+from pymc_pmmh.mcmc.surrogate import Surrogate
+from pymc_pmmh.warmup.constants import MOST_NEW, PASSES, SIGNIFICANT, SLIGHT
+from pymc_pmmh.warmup.surrogate.polynomial import (
+    Monomials,
+    Polynomial,
+    columns_of,
+    padded,
+    solver,
+    standardised,
 )
-
-type Monomials = list[tuple[int, ...]]
 
 
 class Groups(NamedTuple):
@@ -65,22 +60,6 @@ def find_groups(reads: np.ndarray) -> Groups:
     return Groups(sorted(order[:shared].tolist()), local, csr_array(members.T))
 
 
-@entry
-def _multiply(z: np.ndarray, factors: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    for n in range(len(factors)):
-        a, b, c, d = z[factors[n, 0]], z[factors[n, 1]], z[factors[n, 2]], z[factors[n, 3]]
-        for i in range(len(weights)):
-            out[n, i] = a[i] * b[i] * c[i] * d[i] * weights[i]
-
-
-def _columns(z: np.ndarray, factors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weighted monomials. `z` has a row for each feature, and a last one of ones."""
-    _multiply(
-        np.ascontiguousarray(z), factors, weights, out := np.empty((len(factors), len(weights)))
-    )
-    return out
-
-
 def _promising(
     z: np.ndarray,
     monomials: Monomials,
@@ -100,49 +79,19 @@ def _promising(
             yield tuple(sorted(product))
 
 
-def _padded(monomials: Monomials, one: int) -> np.ndarray:
-    return np.array([own + (one,) * (4 - len(own)) for own in monomials], np.uint32).reshape(-1, 4)
-
-
 def _ridge(monomials: Monomials, count: int) -> np.ndarray:
     """A slight one serves features that are tied. Higher terms are shrunk by one point's worth."""
     return np.array([1.0 if len(own) > 2 else 1e-10 * count for own in monomials])
 
 
-def _solver(columns: np.ndarray, ridge: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Of the normal equations."""
-    gram = columns @ columns.T
-    gram[np.diag_indices_from(gram)] += ridge
-    factor = cho_factor(gram, overwrite_a=True, check_finite=False)
-    return partial(cho_solve, factor, check_finite=False)
-
-
-def _warps(away: np.ndarray) -> np.ndarray:
-    """For each column, the Box–Cox power that leaves its values least skewed."""
-    with np.errstate(all="ignore"):
-        warped = np.array([np.expm1(warp * away) / warp if warp else away for warp in WARPS])
-        skews = ((warped - warped.mean(axis=1, keepdims=True)) ** 3).mean(axis=1) / warped.std(
-            axis=1
-        ) ** 3
-    return WARPS[np.nan_to_num(abs(skews) + 0.05 * abs(WARPS[:, None]), nan=np.inf).argmin(axis=0)]
-
-
-def fit_surrogate(
+def fit_to_values(
     features: np.ndarray, log_z: np.ndarray, weights: np.ndarray, groups: Groups,
     warps: np.ndarray | None = None,
 ) -> Surrogate:  # fmt: skip
     """`log_z` has a column for each unit. Without `warps` it is one quadratic, of any shape."""
     count, size = features.shape
     typical = weights >= min(weights.max(), 0.5)
-    centre, warp = features[typical].mean(axis=0), np.zeros(size)
-    z = features - centre
-    if warps is not None and warps.any():
-        warp[warps] = _warps(z[typical][:, warps])
-        z[:, warp != 0] = np.expm1((z * warp)[:, warp != 0]) / warp[warp != 0]
-    offset, spread = z[typical].mean(axis=0), z[typical].std(axis=0)
-    scale = 1 / np.where(spread > 0, spread, 1)
-    z = (z - offset) * scale
-    z = np.vstack([z.T, np.ones(count)])
+    blank, z = standardised(features, typical, warps)
     is_diagonal = count < groups.terms
     room = 0 if warps is None else (count - groups.terms) / 2
 
@@ -153,8 +102,8 @@ def fit_surrogate(
         return [*((i,) for i in own), *pairs]
 
     common = [(), *quadratic(groups.shared, ())]
-    shared = _columns(z, _padded(common, size), weights)
-    solve = _solver(shared, _ridge(common, count))
+    shared = columns_of(z, common, weights)
+    solve = solver(shared @ shared.T, _ridge(common, count))
 
     def apart(columns: np.ndarray) -> np.ndarray:
         """What the shared quadratic leaves of them."""
@@ -165,8 +114,8 @@ def fit_surrogate(
     ) -> tuple[Monomials, np.ndarray, np.ndarray]:
         """These terms and those of higher degree that matter, their coefficients, and their sum."""
         fixed, target = len(terms), apart(target)
-        known = shared if seeds is common else _columns(z, _padded(seeds, size), weights)
-        columns = apart(_columns(z, _padded(terms, size), weights))
+        known = shared if seeds is common else columns_of(z, seeds, weights)
+        columns = apart(columns_of(z, terms, weights))
         for passes_left in range(PASSES * (room > 0), -1, -1):
             inverse = np.linalg.inv(columns @ columns.T + np.diag(_ridge(terms, count)))
             values = inverse @ (columns @ target)
@@ -183,8 +132,8 @@ def fit_surrogate(
             if not new and kept.all():
                 break
             terms += new
-            columns = np.vstack([columns[kept], apart(_columns(z, _padded(new, size), weights))])
-        return terms, values, values @ _columns(z, _padded(terms, size), weights)
+            columns = np.vstack([columns[kept], apart(columns_of(z, new, weights))])
+        return terms, values, values @ columns_of(z, terms, weights)
 
     log_z = (log_z - log_z.mean(axis=0)) * weights[:, None]
     left = log_z.sum(axis=1)
@@ -197,62 +146,19 @@ def fit_surrogate(
     if groups.shared:
         terms, found, total = stepwise([], common, groups.shared, left)
         left, monomials, values = left - total, monomials + terms, [*values, found]
-    factors = _padded(monomials + common, size)
+    factors = padded(monomials + common, size)
 
     def with_shared_terms(target: np.ndarray) -> Polynomial:
-        return _polynomial(factors, np.concatenate([*values, solve(shared @ target)]), size)
+        return Polynomial.of(factors, np.concatenate([*values, solve(shared @ target)]), size)
 
-    fitted, standardising = with_shared_terms(left), (centre, warp, offset, scale)
+    fitted = with_shared_terms(left)
     if warps is None:
-        return Surrogate(
-            *standardising, fitted.linear[None], fitted.curvature[None], *flat(size)[6:]
-        )
-    linear, curvature = _concave(fitted, z[:, typical])
+        return blank._replace(linear=fitted.linear[None], curvature=fitted.curvature[None])
+    concave = fitted.concave(z[:, typical])
     # A variance or a dispersion scales the curvature in all the other features at once.
-    bowl, scaling = (z[:-1] * (curvature @ z[:-1])).sum(axis=0) / 2, np.zeros(size)
     if room > 3 * len(groups.shared):
-        columns_apart = apart(columns := z[groups.shared] * bowl * weights)
-        scaling[groups.shared] = _solver(columns_apart, np.ones(len(columns)))(columns_apart @ left)
-        fitted = with_shared_terms(left - scaling[groups.shared] @ columns)
-    rest = fitted._replace(linear=fitted.linear - linear, curvature=fitted.curvature - curvature)
-    some = np.flatnonzero(typical)[:: 1 + count // 1000]
-    correction = rest.at(z[:, some]) + bowl[some] * (scaling @ z[:-1, some])
-    low, high = np.quantile(correction, [0.005, 0.999])
-    bounds = np.array([low, high, MARGIN * (high - low) + 0.1])
-    return Surrogate(
-        *standardising, np.array([linear, rest.linear]), np.array([curvature, rest.curvature]),
-        rest.factors, rest.coefficients, scaling, bounds,
-    )  # fmt: skip
-
-
-class Polynomial(NamedTuple):
-    linear: np.ndarray
-    curvature: np.ndarray
-    factors: np.ndarray  # Of the monomials above the second degree.
-    coefficients: np.ndarray
-
-    def at(self, z: np.ndarray) -> np.ndarray:
-        quadratic = self.linear @ z[:-1] - (z[:-1] * (self.curvature @ z[:-1])).sum(axis=0) / 2
-        return quadratic + self.coefficients @ _columns(z, self.factors, z[-1].copy())
-
-
-def _polynomial(factors: np.ndarray, coefficients: np.ndarray, size: int) -> Polynomial:
-    higher, products = factors[:, 2] < size, np.zeros((size + 1, size + 1))
-    products[factors[~higher, 0], factors[~higher, 1]] = coefficients[~higher]
-    curvature = -products[:size, :size] - products[:size, :size].T
-    return Polynomial(
-        products[:size, size].copy(), curvature, factors[higher], coefficients[higher]
-    )
-
-
-def _concave(fitted: Polynomial, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean slope and curvature over some points, with the curvature made positive."""
-    moments = z @ z.T / z.shape[1]
-    hessian = np.zeros_like(moments)
-    for a, b, c, d in permutations(fitted.factors.T):
-        np.add.at(hessian, (a, b), fitted.coefficients * moments[c, d] / 2)
-    values, axes = np.linalg.eigh(fitted.curvature - hessian[:-1, :-1])
-    # Features that move together spread far along one axis, so its floor is that much lower.
-    values = values.clip(FLATTEST / (axes.T @ z[:-1]).var(axis=1).clip(1))
-    # A cubic's last factor is 1, so that row holds its mean slopes.
-    return fitted.linear + hessian[-1, :-1], (axes * values) @ axes.T
+        bowl = (z[:-1] * (concave[1] @ z[:-1])).sum(axis=0) / 2
+        rest = apart(columns := z[groups.shared] * bowl * weights)
+        blank.scaling[groups.shared] = scaling = solver(rest @ rest.T, 1.0)(rest @ left)
+        fitted = with_shared_terms(left - scaling @ columns)
+    return fitted.beyond(blank, concave, z[:, typical])

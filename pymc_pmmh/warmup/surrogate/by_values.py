@@ -1,17 +1,18 @@
-"""The schedule: probe, climb, pool rounds until the surrogate is good, and tune the moves."""
+"""Learning the proposal from estimates alone: probe, climb, and pool rounds until it is good."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
 
-from pymc_pmmh.mcmc.hamiltonian import Dynamics, Hamiltonian, approximate
+from pymc_pmmh.mcmc.dynamics import Dynamics, surrogate_posterior
+from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate
 from pymc_pmmh.warmup.constants import (
+    AFAR,
     ATTEMPTS,
-    CAUTION,
+    CHECKS,
     COUNTS,
     FEWEST,
     FLATTENING,
@@ -26,39 +27,45 @@ from pymc_pmmh.warmup.constants import (
     WARM_EXCESS,
 )
 from pymc_pmmh.warmup.surrogate import metric
-from pymc_pmmh.warmup.surrogate.approach import approach
+from pymc_pmmh.warmup.surrogate.ascent import ascend
 from pymc_pmmh.warmup.surrogate.climb import climb
-from pymc_pmmh.warmup.surrogate.record import Record, evaluate, features_and_slopes, probe
+from pymc_pmmh.warmup.surrogate.moves import Learnt, finish, with_noise
+from pymc_pmmh.warmup.surrogate.record import (
+    Record,
+    evaluate,
+    features_and_slopes,
+    noise_here,
+    probe,
+)
 from pymc_pmmh.warmup.surrogate.rounds import Rounds
-from pymc_pmmh.warmup.tuning_chain import TuningChain, Work, best_moves
+from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 
 class Candidate(NamedTuple):
     """A surrogate with tuned dynamics, and estimates at fresh draws from it."""
 
     surrogate: Surrogate
-    dynamics: Dynamics
-    slowness: float  # Trajectories for an effective sample of the surrogate posterior.
+    tuned: metric.Tuned
     check: Record
     errors: np.ndarray
     spread: float
 
 
-def learn_surrogate(
+def learn_by_values(
     chain: TuningChain, force: PriorForce, tune: int, earlier: np.ndarray | None
-) -> Work[tuple[Hamiltonian, int] | None]:
-    """The proposal and the moves for a draw, or None if no polynomial serves the likelihood."""
+) -> Work[Learnt | None]:
+    """None if no polynomial serves the likelihood."""
     cold = chain.state, chain.keeps_seeds
     chain.retune(SEARCH_PARTICLES) if earlier is None else chain.begin_among(earlier)
     scales, groups = yield from probe(chain, force)
     if groups.terms > MOST_TERMS:
         return None
-    if earlier is None and (yield from approach(chain, force, scales)):
+    if earlier is None and (yield from _approach(chain, force, scales)):
         chain.retune(SEARCH_PARTICLES)
         scales, _ = yield from probe(chain, force)
     points = chain.state.position + scales * chain.rng.normal(size=(50, len(scales)))
     rounds = Rounds(chain, force, groups, features_and_slopes(force, points)[0].std(axis=0))
-    dynamics = Dynamics(np.diag(np.where(force.is_standard, 1.0, scales)), 0.3, 1.5, 1)
+    dynamics = Dynamics(np.diag(np.where(force.is_standard, 1.0, scales)), 0.3, 1.5)
     if earlier is None:
         pool, dynamics = yield from climb(rounds, dynamics, scales)
         if chain.keeps_seeds and len(pool):  # Too few particles would tilt the whole surrogate.
@@ -68,10 +75,10 @@ def learn_surrogate(
         pool, first = yield from _from_earlier(rounds, dynamics, earlier)
         if not first or (distance := _distance(pool, first.check)) > 8 * TOGETHER:
             chain.state, chain.keeps_seeds = cold
-            return (yield from learn_surrogate(chain, force, tune, None))
+            return (yield from learn_by_values(chain, force, tune, None))
         if first.spread < GOOD_SPREAD and distance < 2 * TOGETHER:
             return (yield from _finish(rounds, first, 4 * len(pool)))
-        pool, dynamics = (yield from _comparable(rounds, pool)), first.dynamics
+        pool, dynamics = (yield from _comparable(rounds, pool)), first.tuned.dynamics
     if len(pool) <= groups.terms:
         return None
     candidates: list[Candidate] = []
@@ -80,7 +87,7 @@ def learn_surrogate(
         candidates.append(last := (yield from _candidate(rounds, surrogate, dynamics)))
         if last.spread < GOOD_SPREAD or any(own.spread < last.spread for own in candidates):
             break
-        dynamics = last.dynamics
+        dynamics = last.tuned.dynamics
         pool = last.check[last.check.lp > -np.inf] + (yield from _comparable(rounds, pool))
     best = min(candidates, key=lambda candidate: candidate.spread)
     return (yield from _finish(rounds, best, 2 * len(pool)))
@@ -168,7 +175,7 @@ def _trusted(
             **{key: FLATTENING * getattr(surrogate, key) for key in scaled}
         )
         widened.curvature[0] += tether * np.diag(is_tethered)
-        target = approximate(force, widened)
+        target = surrogate_posterior(force, widened)
         tuned, position = metric.adapt(target, dynamics, chain.state.position, (60, 24), chain.rng)
         trial = yield from rounds.evaluate(metric.draws(target, tuned, position, 15, chain.rng))
         if len(trial) > 7 and np.quantile(trial.errors(surrogate), 0.3) > floor:
@@ -177,37 +184,53 @@ def _trusted(
 
 
 def _candidate(rounds: Rounds, surrogate: Surrogate, dynamics: Dynamics) -> Work[Candidate]:
-    chain, force, size = rounds.chain, rounds.force, rounds.force.size
-    target, windows = approximate(force, surrogate), (60, max(150, 3 * size), 60)
-    dynamics, position = metric.adapt(target, dynamics, chain.state.position, windows, chain.rng)
-    dynamics, draws, slowness = metric.lengthen(target, dynamics, position, chain.rng)
-    chain.retune_among(draws, COUNTS[-1])
-    check = yield from evaluate(chain, force, draws[::4])
+    chain, force = rounds.chain, rounds.force
+    target = surrogate_posterior(force, surrogate)
+    tuned = metric.tune(target, dynamics, chain.state.position, chain.rng)
+    chain.retune_among(tuned.draws, COUNTS[-1])
+    check = yield from evaluate(chain, force, tuned.draws[:: len(tuned.draws) // CHECKS])
     errors = np.nan_to_num(check.errors(surrogate), nan=-1e9).clip(-1e9)
     spread = _spread(errors[errors > -1e9]) if (errors > -1e9).any() else np.inf
-    return Candidate(surrogate, dynamics, slowness, check, errors, spread)
+    return Candidate(surrogate, tuned, check, errors, spread)
 
 
-def _finish(rounds: Rounds, best: Candidate, spent: int) -> Work[tuple[Hamiltonian, int] | None]:
-    """Share a draw's work between the trajectories and the filters."""
-    chain, force, size = rounds.chain, rounds.force, rounds.force.size
-    surrogate, dynamics, slowness, check, errors, spread = best
+def _finish(rounds: Rounds, best: Candidate, spent: int) -> Work[Learnt | None]:
+    chain, (surrogate, tuned, check, errors, spread) = rounds.chain, best
     chain.move_to(check.positions, errors)
     # A surrogate that errs much serves only for short moves, over which its error changes little.
-    reach = min(1.0, 1.2 / max(spread, 1e-9))
-    if reach**2 < 1 / size:  # A random walk would do as well.
+    reach, dynamics = min(1.0, 1.2 / max(spread, 1e-9)), tuned.dynamics
+    if reach**2 < 1 / rounds.force.size:  # A random walk would do as well.
         return None
-    filters, trajectory = rounds.costs(surrogate, dynamics)
-    most = 2 * slowness if reach == 1 else slowness * reach**2
-    best_share = min(math.sqrt(slowness * filters / trajectory), 4 * filters / trajectory)
-    repeats = max(round(min(best_share, most)), 1)
-    length = max(dynamics.length * min(1.0, reach * math.sqrt(slowness)), dynamics.step)
-    proposal = Hamiltonian(force, surrogate, dynamics._replace(repeats=repeats, length=length))
-    # A chain that is lucky in its burn-in has yet to meet the places where the surrogate is low.
-    expected = 2 * ndtr(-math.hypot(spread * reach, 0.3) / math.sqrt(2))
-    acceptance = min(expected, 0.05 + (yield from chain.burn_in(proposal)))
-    moves = (2 / acceptance - 1) * max(slowness / repeats, CAUTION / reach**2)
-    return proposal, best_moves(moves, spent * filters / (filters + repeats * trajectory))
+    length = max(dynamics.length * min(1.0, reach * math.sqrt(tuned.slowness)), dynamics.step)
+    proposal = Hamiltonian(rounds.force, surrogate, dynamics._replace(length=length))
+    expected = with_noise(0.83, (spread * reach) ** 2)
+    return (yield from finish(chain, proposal, tuned, expected, 0, spent * chain.cost, reach))
+
+
+def _approach(chain: TuningChain, force: PriorForce, scales: np.ndarray) -> Work[bool]:
+    """Whether it had to: sharp data can put the start so far off that slopes dwarf the noise."""
+
+    def levels(positions: np.ndarray) -> Work[np.ndarray]:
+        return (yield from evaluate(chain, force, positions, same_seeds=True)).lp
+
+    def move_to(position: np.ndarray) -> Work[np.ndarray]:
+        chain.move_to(position[None], np.zeros(1))
+        if (yield from noise_here(chain, force)) > 1 and chain.rng.random() < 0.2:
+            chain.retune(SEARCH_PARTICLES)
+        up = yield from levels(position + np.diag(scales))
+        down = yield from levels(position - np.diag(scales))
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num((up - down) / (2 * scales), posinf=0, neginf=0)
+
+    def levels_at(position: np.ndarray) -> Work[tuple[float, float]]:
+        [lp] = yield from levels(position[None])
+        return lp, lp - force.parameters.constrain(position)[0] if lp > -np.inf else lp
+
+    position = chain.state.position
+    if is_far := (((yield from move_to(position)) * scales) ** 2).mean() > AFAR:
+        best, _ = yield from ascend(levels_at, move_to, position, scales, len(scales))
+        chain.move_to(best[None], np.zeros(1))
+    return is_far
 
 
 def _spread(errors: np.ndarray) -> float:

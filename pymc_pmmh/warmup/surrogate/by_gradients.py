@@ -1,0 +1,160 @@
+"""Learning the proposal from gradients: ascend, refit after each window, and tune the moves.
+
+No filter runs until the end. If no polynomial serves, every move is a kicked trajectory.
+"""
+
+import math
+
+import numpy as np
+
+from pymc_pmmh.mcmc.dynamics import (
+    Dynamics,
+    SurrogatePosterior,
+    standard_density,
+    standardise,
+    surrogate_posterior,
+)
+from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
+from pymc_pmmh.mcmc.prior_force import PriorForce
+from pymc_pmmh.mcmc.residual import Residual
+from pymc_pmmh.mcmc.surrogate import Surrogate, flat
+from pymc_pmmh.warmup.constants import (
+    CHECKS,
+    CLOSE_FIT,
+    DIRECTIONS,
+    FEWEST_MOVES,
+    GOOD_ACCEPTANCE,
+    KICKED_ACCEPTANCE,
+    KICKED_COST,
+    KICKED_SHARE,
+    RESCALING,
+    SAFE_SPACING,
+    WINDOW_MOVES,
+)
+from pymc_pmmh.warmup.surrogate import metric
+from pymc_pmmh.warmup.surrogate.ascent import ascend
+from pymc_pmmh.warmup.surrogate.gradient_fit import fit_to_gradients, local_quadratic
+from pymc_pmmh.warmup.surrogate.moves import Learnt, expected_acceptance, finish, with_noise
+from pymc_pmmh.warmup.surrogate.record import evaluate
+from pymc_pmmh.warmup.surrogate.windows import Points, level_at, points_seen, window
+from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
+
+
+def learn_by_gradients(
+    chain: TuningChain, force: PriorForce, tune: int, earlier: np.ndarray | None
+) -> Work[Learnt | None]:
+    """None if there is no approximation, or if it fails."""
+    if force.gradients is None:
+        return None
+    position = chain.state.position if earlier is None else earlier[-1].copy()
+    residual, rng = Residual(force, force.parameters.constrain(position)[2], True), chain.rng
+    if not (found := (yield from _first_surrogate(residual, position, earlier is None, rng))):
+        return None
+    t, position = surrogate_posterior(force, found[0]), found[1]
+    dynamics = Dynamics(
+        metric.by_curvature(t, position, force.parameters.discrete), 0.3, 2.0, SAFE_SPACING
+    )
+    directions = round(np.dot(DIRECTIONS, [1, len(t.features)]))
+    pool: list[Points] = []
+    for number, share in enumerate(WINDOW_MOVES):
+        moves = max(math.ceil(share * tune), FEWEST_MOVES)
+        if not (
+            last := (yield from window(residual, t, dynamics, position, moves, directions, rng))
+        ):
+            return None
+        position, dynamics, positions = last.positions[-1].copy(), last.dynamics, last.positions
+        if number == len(WINDOW_MOVES) - 1:
+            break
+        # The first window has a poor surrogate and may still be arriving, so it serves only once.
+        pool = [*pool[-2:] * (number > 1), points_seen(residual, t, last.levels, 2 * directions)]
+        met, features, slopes, weights = map(np.concatenate, zip(*pool, strict=True))
+        if (typical := weights == 1).sum() > len(t.features):
+            surrogate = fit_to_gradients(features, slopes, weights, force.warps, number > 0)
+            t = surrogate_posterior(force, surrogate)
+            dynamics = dynamics._replace(root=metric.among(t, met[typical], dynamics.root))
+        if number > 1 and last.errors.std() < CLOSE_FIT:
+            tuned = metric.tune(t, dynamics, position, rng)
+            trial = tuned.draws[:: len(tuned.draws) // CHECKS]
+            errors = np.array([level_at(residual, t, own.copy()).error for own in trial])
+            if (acceptance := expected_acceptance(errors)) > GOOD_ACCEPTANCE:
+                return (yield from _finish(chain, residual, t, tuned, met, acceptance))
+    slowness = max(metric.slowness(positions) * KICKED_ACCEPTANCE, 1)
+    tuned = metric.Tuned(dynamics, positions, slowness, metric.cost(t, dynamics))
+    return (yield from _finish(chain, residual, t, tuned, positions, None))
+
+
+def _finish(
+    chain: TuningChain, residual: Residual, t: SurrogatePosterior, tuned: metric.Tuned,
+    met: np.ndarray, acceptance: float | None,
+) -> Work[Learnt]:  # fmt: skip
+    """`acceptance` is that of moves without kicks, or None if there are to be none."""
+    force, dynamics, spent = residual.force, tuned.dynamics, residual.evaluations * residual.cost
+    chain.begin_among(tuned.draws)
+    residual = Residual(force, chain.state.estimate.theta)
+    trial = tuned.draws[:: 1 + 2 * len(tuned.draws) // CHECKS]
+    estimates = (yield from evaluate(chain, force, trial)).lp
+    with np.errstate(invalid="ignore"):
+        errors = estimates - [level_at(residual, t, own.copy()).lp for own in trial]
+    trust = expected_acceptance(errors) / with_noise(1.0, chain.tuner.variance)
+
+    dynamics = dynamics._replace(spacing=min(dynamics.spacing, SAFE_SPACING))
+    kicks = residual.cost * dynamics.length / dynamics.spacing
+    share = 1.0 if acceptance is None else min(KICKED_SHARE, KICKED_COST * chain.cost / kicks)
+    discrete = force.parameters.discrete
+    strides = discrete * (1 + 5 * met.std(axis=0)) if discrete.any() else np.zeros(0)
+    proposal = Hamiltonian(force, t.surrogate, dynamics, 1, share, residual, strides)
+    expected = with_noise(acceptance or KICKED_ACCEPTANCE, chain.tuner.variance)
+    learnt = yield from finish(chain, proposal, tuned, expected, share * kicks, spent)
+    return learnt._replace(trust=trust)
+
+
+def _first_surrogate(
+    residual: Residual, position: np.ndarray, is_cold: bool, rng: np.random.Generator
+) -> Work[tuple[Surrogate, np.ndarray] | None]:
+    """The quadratic at a point near the top, and that point. Effects are non-centred on the way."""
+    force = residual.force
+    t, (x, slope) = surrogate_posterior(force, flat(len(force.warps))), np.empty((2, force.size))
+    standardise(t, position, x)
+
+    def levels(x: np.ndarray) -> Work[tuple[float, float]]:
+        standard_density(t, x)
+        level, gradient = residual.evaluate(t)
+        slope[:] = gradient + t.result[1:]
+        yield
+        return level, level - float(t.point[-1]) - force.parameters.constrain(t.position)[0]
+
+    def move_to(_: np.ndarray) -> Work[np.ndarray]:
+        residual.anchor_here()
+        yield
+        return slope.copy()
+
+    def scale(i: int, first: np.ndarray) -> Work[float]:
+        """The sd of one coordinate given the others, from a step that is neither lost nor wild."""
+        step = math.copysign(0.01, first[i])
+        for _ in range(8):
+            yield from levels(x + step * (np.arange(force.size) == i))
+            if 1e-6 < (bend := abs((slope[i] - first[i]) * step)) < 10:
+                return min(
+                    abs(step) / math.sqrt(bend), 1.0 if force.parameters.bounded[i] else np.inf
+                )
+            step *= 100 if bend <= 1e-6 else 0.03
+        return 1.0
+
+    gain, scales = np.inf, np.empty(force.size)
+    while (top := (yield from levels(x))[0]) > -np.inf and gain > RESCALING * force.size:
+        first = yield from move_to(x)
+        for i in range(force.size):
+            scales[i] = 0 if force.parameters.discrete[i] else (yield from scale(i, first))
+        least_gain, gain = force.size / 20 + 1 if is_cold else np.inf, 0.0
+        # Effects must have found their places before the parameters of their prior may follow.
+        for free in (~force.parameters.in_priors, True)[not force.parameters.is_hierarchical :]:
+            x, gained = yield from ascend(levels, move_to, x, scales * free, least_gain)
+            gain += gained
+    position = t.position.copy()
+    residual.seen.clear()
+    for offset in rng.normal(0, 0.01, (round(1.1 * len(t.features)) + 8, force.size)):
+        yield from levels(x + offset * scales) if top > -np.inf else ()
+    if len(residual.seen) <= len(t.features):
+        return None
+    cloud = points_seen(residual, t, np.array([top - 1e9]), len(residual.seen))
+    return local_quadratic(cloud.features, cloud.slopes), position

@@ -1,0 +1,123 @@
+"""Sampling the estimators' smooth approximation, and keeping the gradients that are met on the way.
+
+Kicked trajectories follow it however poor the surrogate is, so no false peak can lead them astray.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_pmmh.mcmc.dynamics import (
+    Dynamics,
+    SurrogatePosterior,
+    differentiate_features,
+    log_density,
+)
+from pymc_pmmh.mcmc.hamiltonian import run
+from pymc_pmmh.mcmc.integers import hop, moves_with_hops
+from pymc_pmmh.mcmc.residual import Residual
+from pymc_pmmh.warmup.constants import KICKED_AGREEMENT, MOST_KICKS
+from pymc_pmmh.warmup.surrogate import metric
+from pymc_pmmh.warmup.surrogate.polynomial import solver
+from pymc_pmmh.warmup.tuning_chain import Work
+
+
+class Points(NamedTuple):
+    positions: np.ndarray
+    features: np.ndarray
+    slopes: np.ndarray  # Of the approximate log likelihood, in the features.
+    weights: np.ndarray
+
+
+def points_seen(
+    residual: Residual, t: SurrogatePosterior, typical: np.ndarray, most: int
+) -> Points:
+    """Some of those since the last call. Points far below the `typical` levels count for less."""
+    size, count = len(t.position), len(t.features)
+    arguments, levels, gradients = map(np.array, zip(*residual.seen, strict=True))
+    residual.seen.clear()
+    low, median = np.quantile(typical, [0.25, 0.5])
+    depths = (median - levels) / (4 * (median - low) + 4)
+    kept = np.flatnonzero(depths < 30)
+    kept = kept[np.linspace(0, len(kept) - 1, min(len(kept), most)).astype(int)]
+    found, slopes = np.empty((len(kept), count + size)), arguments[kept, size + 2 * count :]
+    jacobian = np.empty((size, count))
+    for i, row in enumerate(kept):
+        differentiate_features(t, arguments[row, :size].copy(), found[i], jacobian)
+        jacobian /= (norms := np.sqrt(np.einsum("ij,ij->j", jacobian, jacobian)) + 1e-300)
+        slopes[i] += solver(jacobian.T @ jacobian, 1e-12)(gradients[row] @ jacobian) / norms
+    return Points(found[:, count:], found[:, :count], slopes, 1 / depths[kept].clip(1) ** 2)
+
+
+class Level(NamedTuple):
+    """The approximate log posterior."""
+
+    standard: float  # In standard coordinates, where a funnel does not distort it.
+    lp: float
+    error: float  # What it exceeds the surrogate posterior by.
+
+
+def level_at(residual: Residual, t: SurrogatePosterior, position: np.ndarray) -> Level:
+    surrogate, standard = log_density(t, position), residual.evaluate(t)[0]
+    if not standard > -np.inf:
+        return Level(-np.inf, -np.inf, -np.inf)
+    return Level(standard, lp := standard - t.point[-1], lp - surrogate)
+
+
+class Window(NamedTuple):
+    positions: np.ndarray  # Of the chain, once it has had time to arrive.
+    levels: np.ndarray
+    errors: np.ndarray
+    dynamics: Dynamics
+
+
+def window(
+    residual: Residual, t: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray,
+    moves: int, directions: int, rng: np.random.Generator,
+) -> Work[Window | None]:  # fmt: skip
+    """At least so many Metropolis moves, which adapt all of the dynamics but the metric.
+
+    A trajectory's kicks lie near one plane, and a fit needs them in many `directions`. Where kicks
+    are dense, short probes supply those, which is cheaper than more moves. The result is
+    None if the approximation is too rough to follow.
+    """
+    parameters, here, visited = residual.force.parameters, level_at(residual, t, position), []
+    if here.lp == -np.inf:
+        return None
+    residual.anchor_here()
+    for number in range(moves + 3 * directions):
+        pace = 1 / math.sqrt(1 + number / 3)
+        unkicked = np.vstack([run(t, dynamics, position, 1, rng).report for _ in range(3)])
+        dynamics = metric.adapted(dynamics, unkicked, pace / 2)
+        new, log_ratio, _, [[chance, _]] = run(t, dynamics, position, 1, rng, residual)
+        # If the leapfrog steps were rejected, only a blow-up tells against the kicks.
+        agreement = KICKED_AGREEMENT * (chance > 0.01)
+        if (new != position).any():
+            gain = log_ratio + (there := level_at(residual, t, new)).lp - here.lp
+            if gain > -rng.standard_exponential():
+                position, here = new, there
+            agreement, directions = math.exp(-abs(gain) / 2), directions - 1
+        spacing = dynamics.spacing * math.exp(1.5 * pace * (agreement - KICKED_AGREEMENT))
+        kicks = np.clip(dynamics.length / spacing, 0.25, MOST_KICKS)
+        dynamics = dynamics._replace(spacing=dynamics.length / kicks)
+        for _ in range(moves_with_hops(parameters) - 1):
+            strides = parameters.discrete * 5 * np.sqrt(1 + abs(position))
+            new, log_ratio = hop(position, strides, parameters, rng)
+            there = level_at(residual, t, new)
+            if log_ratio + there.lp - here.lp > -rng.standard_exponential():
+                position, here = new, there
+            yield
+        if kicks == MOST_KICKS and number > moves / 2:
+            return None
+        visited.append((position, here.standard, here.error))
+        short = dynamics._replace(length=dynamics.length * min(1, 2 / kicks))
+        for _ in range(min(int(2 * kicks), math.ceil(directions / max(moves - number, 1)))):
+            if ((new := run(t, short, position, 1, rng).position) != position).any():
+                directions -= level_at(residual, t, new).lp > -np.inf
+            yield
+        yield
+        if number >= moves and directions <= 0:
+            break
+    positions, levels, errors = map(np.array, zip(*visited[len(visited) // 4 :], strict=True))
+    return Window(positions, levels, errors, dynamics)
