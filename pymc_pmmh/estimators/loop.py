@@ -100,12 +100,12 @@ def _discard_invalid(values: np.ndarray, log_weights: np.ndarray, invalid: np.nd
 
 @inline
 def _normalise(memory: Memory, log_weights: np.ndarray) -> tuple[float, float, float]:
-    """Fill the weights, and return the log of their mean, their sum and their ESS."""
+    """Fill the weights, and return the log of their scale, their sum and their ESS."""
     top, total, ess = exponentiate(log_weights, memory.weights)
     if total != total:
         _discard_invalid(log_weights, log_weights, memory.invalid)
         top, total, ess = exponentiate(log_weights, memory.weights)
-    return top + log(total / memory.particles), total, ess
+    return top, total, ess
 
 
 @entry
@@ -133,11 +133,11 @@ def advance(
         at = STAGES * step + PROPAGATE
         reweighted = offset > 0 and plan.first_call[at] > plan.first_call[at - 2]
         if reweighted and not spread(log_weights[:count]) < EVEN:
-            log_mean, total, ess = _normalise(memory, log_weights)
+            top, total, ess = _normalise(memory, log_weights)
             if not total > 0.0:
-                return log_mean
+                return top + log(total)
             if ess < RESAMPLE_BELOW * count:
-                log_z += log_mean
+                log_z += top + log(total / count)
                 systematic(weights, total, uniform(key, 1), count, parents)
                 for row in plan.inherited:
                     gather(frame[row], parents, weights)
@@ -157,14 +157,14 @@ def advance(
             copy(frame[row], memory.history[slot, row])
         slot = slot + 1 if slot + 1 < depth else 0
         if report.size:
-            log_mean, total, report[offset, 1] = _normalise(memory, log_weights)
-            report[offset, 0] = log_z + log_mean
+            top, total, report[offset, 1] = _normalise(memory, log_weights)
+            report[offset, 0] = log_z + (top + log(total / count))
             for component in range(report.shape[1] - 2):
                 report[offset, 2 + component] = weighted_sum(frame[component], weights) / total
 
     if stop == plan.first_step[unit + 1] - first:
-        log_mean, total, _ = _normalise(memory, log_weights)
-        log_z += log_mean
+        top, total, _ = _normalise(memory, log_weights)
+        log_z += top + log(total / count)
         if total > 0.0:  # One point of a systematic sample is a draw by the weights.
             systematic(weights, total, uniform(seed, -2), 1, memory.parents[depth])
     return log_z

@@ -1,5 +1,7 @@
 """The learnt guide is unbiased, follows θ, starts without particles and takes large states."""
 
+from functools import cache
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -12,6 +14,7 @@ from pymc_pmmh.estimators.likelihood import Likelihood
 from pymc_pmmh.estimators.noise import sample_log_z
 from pymc_pmmh.estimators.protocol import Method
 from pymc_pmmh.estimators.twisted import workspace
+from pymc_pmmh.estimators.twisted.centring import DEFENCE, LIGHT_DEFENCE
 
 pytestmark = pytest.mark.usefixtures("only_twisted")
 
@@ -209,3 +212,34 @@ def test_scouts_find_the_mode_of_a_group_that_its_guide_misses(particles):
         terms = weights * h(z)
         assert terms.mean() == pytest.approx(density @ h(grid), abs=4 * terms.std() / len(z) ** 0.5)
     assert (z < 0).mean() > 0.04
+
+
+def test_a_guide_follows_a_theta_that_moves_only_a_few_states():
+    y, spike = np.random.default_rng(0).poisson(20, 100), np.arange(100) % 25 == 10
+    with pm.Model() as model:
+        x = MarkovProcess("x", pm.Normal.dist(), pm.Normal.dist, shape=100)
+        pm.Poisson("y", pt.exp(3 + pm.Normal("jump") * spike + x), observed=y)
+    assert guided(model, {"jump": 0.0})({"jump": 2.0}, 50).std() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("bend", "square", "nu", "has_one_mode"),
+    [(0, 0, np.inf, True), (0.1, 0, np.inf, False), (0, 1, np.inf, False), (0, 0, 5, False)],
+)
+def test_only_a_path_with_one_mode_is_lightly_defended(bend, square, nu, has_one_mode):
+    likelihood = bent_series()
+    theta = likelihood.parameters.from_point({"a": np.array([bend, square, 1 / nu + 1e-12])})
+    anchor = likelihood.estimators[0].learn(Method.TWISTED, theta, 16).reference
+    assert anchor.defence == (LIGHT_DEFENCE if has_one_mode else DEFENCE)
+
+
+@cache
+def bent_series():
+    with pm.Model() as model:
+        a = pm.Flat("a", shape=3)
+        x = MarkovProcess(
+            "x", pm.Normal.dist(1), lambda x: pm.Normal.dist(x + a[0] * pt.sin(x)), shape=20
+        )
+        misses = (x + a[1] * x**2 - 2) / 0.2
+        pm.Potential("y", -pt.log1p(a[2] * misses**2) / (2 * a[2]))
+    return Likelihood(model, guide="auto")

@@ -17,15 +17,15 @@ from pymc_pmmh.compiler.program import Program
 from pymc_pmmh.estimators.loop import Plan
 from pymc_pmmh.estimators.plan import Calls, make_plan
 from pymc_pmmh.estimators.protocol import Method, NotApplicableError, Settings
-from pymc_pmmh.estimators.twisted.backward import MEAN, NOMINAL, SCALE, SPREAD
 from pymc_pmmh.estimators.twisted.quadrature import collect, new_rule, passes
-from pymc_pmmh.estimators.twisted.reference import FOLLOWING_ROUNDS, most_probable
-from pymc_pmmh.estimators.twisted.workspace import UNROLLED_FIT, Parts, TwistedFilter
+from pymc_pmmh.estimators.twisted.reference import FOLLOWING_ROUNDS, starts
+from pymc_pmmh.estimators.twisted.stencils import MEAN, NOMINAL, SCALE, SPREAD
+from pymc_pmmh.estimators.twisted.workspace import Anchor, Parts, TwistedFilter
 from pymc_pmmh.numerics.native import VECTOR
 
 MOST_STATES = 40
 """The work of a step grows as the cube of their number."""
-FAR = 0.85
+FAR = 30.0
 """The distance, as `centring` measures it, from which a step to the mean needs a line search."""
 SETTLED, LOOSELY_SETTLED = 0.03, 1.0
 """The distance at which the moments stand. A product rule corrects independent groups in full."""
@@ -89,20 +89,27 @@ def compile_adjoints(
     return Adjoints(program, plan, [*computing, *collecting], frame.rows + max(map(len, found)))
 
 
+def approximation_at(
+    parts: Parts, stencil_plan: Plan, adjoints: Adjoints, logged: np.ndarray, theta: np.ndarray
+) -> "GaussianApproximation":
+    """From the start that settles on the highest value."""
+    found = [
+        GaussianApproximation(parts, stencil_plan, adjoints, start)
+        for start in starts(parts, stencil_plan, logged, theta)
+    ]
+    return max(found, key=lambda own: own.value if own.value < np.inf else -np.inf)
+
+
 class GaussianApproximation:
     """Its value at one θ is a function of that θ, and of the one at which it was last anchored."""
 
-    def __init__(
-        self, parts: Parts, stencil_plan: Plan, adjoints: Adjoints, logged: np.ndarray,
-        theta: np.ndarray,
-    ) -> None:  # fmt: skip
+    def __init__(self, parts: Parts, stencil_plan: Plan, adjoints: Adjoints, start: Anchor) -> None:
         layout, frame, self._adjoints = parts.layout, parts.frame, adjoints
-        mode = most_probable(parts, stencil_plan, logged, theta)
-        self._start = moments = mode.moments
+        self._start = moments = start.moments
         moments[..., SPREAD] = np.where(moments[..., SPREAD] > 0, moments[..., SPREAD], NOMINAL)
         moments[..., SCALE] = 1 / moments[..., SPREAD]
-        self._varies = np.zeros_like(mode.varies)
-        settings = Settings(1, Method.TWISTED, replace(mode, varies=self._varies))
+        self._varies = np.zeros_like(start.varies)
+        settings = Settings(1, Method.TWISTED, replace(start, varies=self._varies))
         self._guide = TwistedFilter(parts, stencil_plan, settings)
         self._kinds = self._guide.kinds[0], self._guide.kinds[-1]
         self._rules = tuple(
@@ -113,15 +120,18 @@ class GaussianApproximation:
         self._laws = np.zeros((layout.timeline.steps, frame.size + frame.noises, width))
         self._work, self._smoothed = np.zeros((frame.coordinates, width)), moments.copy()
         self._env = np.r_[adjoints.program.new_env(), np.zeros(adjoints.program.environment.size)]
-        self._passes = passes(frame.coordinates * (frame.coordinates <= UNROLLED_FIT))
+        self._passes = passes(*parts.unrolled)
         is_corrected = not layout.is_process and self._rules[0].is_product
         self._settled = LOOSELY_SETTLED if is_corrected else SETTLED
+        self.value = np.nan
+        """Of the latest evaluation."""
         for _ in range(2):
-            self.evaluate(theta)
+            self.evaluate(start.theta)
             self.anchor_here()
 
     def anchor_here(self) -> None:
-        self._start = self._smoothed.copy()
+        if np.isfinite(self.value + self._smoothed.sum()):
+            self._start = self._smoothed.copy()
         means, spreads = (self._start[:, : self._varies.shape[1], i] for i in (MEAN, SPREAD))
         self._varies[:] = (spreads != NOMINAL) & (spreads != NOMINAL * abs(means))
 
@@ -139,5 +149,5 @@ class GaussianApproximation:
         gradient = self._env[-environment.size :]
         gradient[:] = 0.0
         plan = self._adjoints.plan
-        value = integrate(fitting, self._kinds, self._laws, self._rules, plan, self._env)
-        return value, gradient[environment.varying]
+        self.value = integrate(fitting, self._kinds, self._laws, self._rules, plan, self._env)
+        return self.value, gradient[environment.varying]

@@ -13,23 +13,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_pmmh.estimators.loop import LOOK_AHEAD, WEIGH, run_stage
-from pymc_pmmh.estimators.twisted.backward import (
+from pymc_pmmh.estimators.twisted.backward import backward
+from pymc_pmmh.estimators.twisted.stencils import (
+    BATCH,
     MEAN,
     SCALE,
     SPREAD,
     Fitting,
     Kind,
-    backward,
+    expand,
+    of_noise,
+    of_state,
     step_at,
 )
-from pymc_pmmh.numerics.elementary import log
+from pymc_pmmh.numerics.elementary import log, log_of_normal
 from pymc_pmmh.numerics.matrices import fill
 from pymc_pmmh.numerics.native import VECTOR, entry, inline, pointer, routine, stack
 
 SHARES = (1.0, 0.3, 0.06, 0.0)
 """Of a Gauss–Newton step, tried side by side in the lanes of one vector."""
 NEAR = 0.5
-"""The mean squared distance, in spreads, from the reference at which a fit still stands.
+"""The `_distance` from the reference at which a fit still stands.
 
 Within it the anchor is the safer: it averages over many paths, where a step finds one mode.
 """
@@ -37,6 +41,8 @@ IMPOSSIBLE = -1e9
 """The log density that counts for a step whose data a path cannot explain."""
 SHORT = 30
 """Steps of a series that is always defended."""
+DEFENCE, LIGHT_DEFENCE = 4.0, 0.4
+"""For a path that may have several modes, and for one whose tails alone need it."""
 
 
 class Centring(NamedTuple):
@@ -47,6 +53,7 @@ class Centring(NamedTuple):
     trials: np.ndarray  # The paths that are tried, by step of a unit, and coordinate or noise.
     frame: np.ndarray
     moved: np.ndarray  # Whether each unit's reference has left the anchor.
+    defence: float  # The particles' worth of a series that may be wasted on it.
 
 
 @inline
@@ -54,7 +61,8 @@ def _predict(kind: Kind, out: Any, u: Any, m: Any, d: int) -> None:
     """m = A u"""
     fill(m, 0.0, d)
     for n in range(kind.state_slopes):
-        m[kind.slopes[n, 0]] += out[kind.at.slopes + n] * u[kind.slopes[n, 1]]
+        i, c = of_state(kind, n, d)
+        m[i] += out[kind.at.slopes + n] * u[c]
 
 
 @inline
@@ -66,22 +74,31 @@ def _pull(kind: Kind, out: Any, j: int, m: Any, d: int) -> float:
 
 
 @inline
-def _distance(f: Fitting, c: Centring, kinds: tuple[Kind, Kind], unit: int, size: int) -> float:
-    """How far the mean of the fitted law is from the reference. No coordinate counts above 1."""
+def _distance(
+    f: Fitting, c: Centring, kinds: tuple[Kind, Kind], unit: int, size: int, noises: int
+) -> float:
+    """How far the mean of the fitted law is from the reference, on average.
+
+    At u spreads from its reference, a parabola's curvature is wrong by a multiple of u, and its
+    slope by one of u² / 2. So a few far coordinates can cause most of the noise.
+    """
     d, first = size or len(f.rows), f.plan.first_step[unit]
     u, m, e = pointer(f.vectors[0]), pointer(f.vectors[1]), pointer(f.vectors[2])
+    if size:
+        u, m, e = stack(2), stack(2), stack(2)
     total = count = 0.0
     for step in range(first, f.plan.first_step[unit + 1]):
-        kind, out = step_at(kinds, unit, step, first)
+        kind, out = step_at(kinds, unit, step, first, d, noises)
         _predict(kind, out, u, m, d)
         for i in range(d):
             u[i] = m[i] + out[kind.at.gap + i]
         for j in range(kind.noises):
             e[j] = out[kind.at.mean + j] - _pull(kind, out, j, u, d)
         for n in range(kind.state_slopes, len(kind.slopes)):
-            u[kind.slopes[n, 0]] += out[kind.at.slopes + n] * e[kind.slopes[n, 1] - f.plan.size - 1]
+            i, j = of_noise(kind, n, d, f.plan.size)
+            u[i] += out[kind.at.slopes + n] * e[j]
         for i in range(d):
-            total += c.varies[step, i] * min(u[i] * u[i], 1.0)
+            total += c.varies[step, i] * min(u[i] * u[i] * (1.0 + 0.25 * u[i] * u[i]), 1e6)
             count += c.varies[step, i]
     return total / max(count, 1.0)
 
@@ -95,7 +112,7 @@ def _try_paths(
     u, m = pointer(f.vectors[0]), pointer(f.vectors[1])
     fill(scores, 0.0, VECTOR)
     for step in range(first, f.plan.first_step[unit + 1]):
-        kind, out = step_at(kinds, unit, step, first)
+        kind, out = step_at(kinds, unit, step, first, d, 0)
         at, trial = kind.at, c.trials[step - first]
         for lane in range(VECTOR):
             for i in range(size * (step > first)):
@@ -153,17 +170,26 @@ def _improve(f: Fitting, c: Centring, kinds: tuple[Kind, Kind], unit: int, far: 
 
 
 @inline
-def _defend(kinds: tuple[Kind, Kind], unit: int, first: int, last: int, wholly: bool) -> None:
+def _defend(
+    f: Fitting, c: Centring, kinds: tuple[Kind, Kind], unit: int, wholly: bool, size: int,
+    noises: int,
+) -> None:  # fmt: skip
     """Leave a share of the initial normal draws, or `wholly` of all, to the model itself.
 
-    That bounds the weights, and finds paths that the guide has missed. It wastes about four
-    particles' worth of a series.
+    That bounds the weights, and finds paths that the guide has missed. Beside the share goes the
+    log of the height of the rest, the guide's density, over that of the model.
     """
-    share = 4 / (last - first + 39)
-    for step in range(first, last if wholly else first + 1):
-        kind, out = step_at(kinds, unit, step, first)
-        if kind.gaussians:
-            out[kind.at.defence] = share
+    first, last = f.plan.first_step[unit], f.plan.first_step[unit + 1]
+    for step in range(first, last):
+        kind, out = step_at(kinds, unit, step, first, size or len(f.rows), noises)
+        is_defended = kind.gaussians > 0 and (wholly or last - first <= SHORT or step == first)
+        out[kind.at.defence] = share = is_defended * c.defence / (last - first + 39)
+        log_height, height = 0.0, 1.0 - share
+        for j in range(min(kind.gaussians, kind.noises)):
+            height *= out[kind.at.whitener + j * (kind.gaussians + 1)]
+            if height > 1e100:
+                log_height, height = log_height + log(height), 1.0
+        out[kind.at.defence + 1] = log_height + log_of_normal(height, 0.0)
 
 
 @cache
@@ -176,25 +202,29 @@ def fitter(size: int, noises: int) -> Any:
         near: float, far: bool,
     ) -> float:  # fmt: skip
         """Take up to `rounds` steps for each unit, and return what they gained."""
-        gain = 0.0
         for unit in range(start, stop):
-            first, last = f.plan.first_step[unit], f.plan.first_step[unit + 1]
             if c.moved[unit]:
+                first, last = f.plan.first_step[unit], f.plan.first_step[unit + 1]
                 anchor, reference = pointer(c.anchor[first]), pointer(f.reference[first])
                 for i in range((last - first) * f.reference[0].size):
                     reference[i] = anchor[i]
                 c.moved[unit] = False
-            left, is_final = rounds, False
+        gain, expanded = 0.0, start
+        for unit in range(start, stop):
+            left, is_final, last = rounds, False, f.plan.first_step[unit + 1]
             while not is_final:
-                seen = c.seen[unit] if left == 0 else last
-                narrow = backward(f, kinds, unit, seen, far, size, noises)
+                if left < rounds or unit == expanded:  # Short units are first expanded together.
+                    until = unit + 1 if left < rounds else min(unit + BATCH, stop)
+                    expand(f, kinds, unit, until, far, size, noises)
+                    expanded = max(expanded, until)
+                narrow = backward(f, kinds, unit, c.seen[unit] if left == 0 else last, size, noises)
                 is_final = left == 0
-                if not is_final and _distance(f, c, kinds, unit, size) < near:
+                if not is_final and _distance(f, c, kinds, unit, size, noises) < near:
                     left, is_final = 0, c.seen[unit] == last - 1
                 elif not is_final:
                     step_gain = _improve(f, c, kinds, unit, far)
                     left, gain = (left - 1) * (step_gain > 1.0), gain + step_gain
-            _defend(kinds, unit, first, last, narrow or last - first <= SHORT)
+            _defend(f, c, kinds, unit, narrow, size, noises)
         return gain
 
     return fit

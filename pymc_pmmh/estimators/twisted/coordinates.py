@@ -3,9 +3,7 @@
 Its *coordinates* are the components of the state, followed by the signals.
 """
 
-import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -71,11 +69,16 @@ class Columns(NamedTuple):
     end: int
 
 
-def columns(size: int, noises: int, slopes: int) -> Columns:
+def columns(d: int, k: int, slopes: int) -> Columns:
     """For this many coordinates, noises and nonzero slopes."""
-    shapes = noises, 2, size, size, size, (size, size), noises, (noises, size)
-    shapes += (noises, noises), (noises, noises), size, slopes  # type: ignore[assignment]
-    return Columns(*accumulate((math.prod(np.atleast_1d(s).tolist()) for s in shapes), initial=0))
+    scale = k + 2
+    mean = scale + 3 * d + d * d
+    root = mean + k + k * d
+    gap = root + 2 * k * k
+    return Columns(
+        0, k, scale, scale + d, scale + 2 * d, scale + 3 * d, mean, mean + k, root, root + k * k,
+        gap, gap + d, gap + d + slopes,
+    )  # fmt: skip
 
 
 def with_signals(system: System) -> tuple[Frame, list[Transition], list[Expr]]:

@@ -31,6 +31,22 @@ def _finite(value: float) -> float:
     return where(abs(value) < 1e100, value, 0.0)
 
 
+@inline
+def _product(
+    out: Any, x: Any, matrix: Any, rows: int, columns: int, shape: int, lanes: int, count: int
+) -> None:
+    """`matrix_product`, whose vectors may be narrower than those of the loops that must wait."""
+    if columns > 2:
+        return matrix_product(out, x, matrix, rows, columns, shape, lanes, count)
+    for i in range(rows):
+        for n in range(count):
+            total = 0.0
+            for j in range(columns):
+                if shape == FULL or (j >= i if shape == UPPER else j <= i):
+                    total += matrix[i * columns + j] * x[j * lanes + n]
+            out[i * lanes + n] = total
+
+
 @cache
 def reference_noise(frame: Frame, noises: int) -> Any:
     first = frame.noise
@@ -64,7 +80,7 @@ def look_ahead(frame: Frame, k: int, logged: tuple[bool, ...], softened: bool) -
                     own[n] = log(own[n])
                 for n in range(count):
                     own[n] = _finite(own[n] * scale - offset)
-            matrix_product(product, m, shift(row, at.Q), d, d, LOWER, lanes, count)
+            _product(product, m, shift(row, at.Q), d, d, LOWER, lanes, count)
             fill(log_twist, 0.0, count)
             for i in range(d):
                 for n in range(count):
@@ -79,7 +95,7 @@ def look_ahead(frame: Frame, k: int, logged: tuple[bool, ...], softened: bool) -
                 log_twist[n], product[n] = value, block[size * width + n] + value
             store(log_twist, shift(block, twist * width), count)
             store(product, shift(block, size * width), count)
-            matrix_product(product, m, shift(row, at.gain), k, d, FULL, lanes, count)
+            _product(product, m, shift(row, at.gain), k, d, FULL, lanes, count)
             for j in range(k):
                 own = shift(product, j * lanes)
                 for n in range(count):
@@ -128,15 +144,13 @@ def steer(frame: Frame, k: int, gaussians: int) -> Any:
     def kernel(env: Any, row: Any, particles: Any, width: int, key: int) -> None:
         white, noise, squares, log_ratio = stack(room), stack(room), stack(LANES), stack(LANES)
         share, log_height = row[at.defence], row[at.defence + 1]
-        if share > 0.0:
-            log_height += log(1.0 - share)
         for start in range(0, width, lanes):
             count, block = min(lanes, width - start), shift(particles, start)
             for j in range(g):
                 store(shift(block, (size + 1 + j) * width), shift(white, j * lanes), count)
                 for n in range(0, count, 2):
                     white[j * lanes + n + 1] = -white[j * lanes + n]
-            matrix_product(noise, white, shift(row, at.root), g, g, UPPER, lanes, count)
+            _product(noise, white, shift(row, at.root), g, g, UPPER, lanes, count)
             if share > 0.0:  # `noise` is still measured from its centre.
                 turn = uniform(split(key, 0), start)
                 for n in range(count):
@@ -148,7 +162,7 @@ def steer(frame: Frame, k: int, gaussians: int) -> Any:
                         noise[j * lanes + n] = where(
                             squares[n] < share, plain, noise[j * lanes + n]
                         )
-                matrix_product(white, noise, shift(row, at.whitener), g, g, UPPER, lanes, count)
+                _product(white, noise, shift(row, at.whitener), g, g, UPPER, lanes, count)
             fill(squares, 0.0, count), fill(log_ratio, log_height, count)
             for j in range(g):
                 for n in range(count):

@@ -10,8 +10,8 @@ from pymc_pmmh.compiler.system import System
 from pymc_pmmh.estimators.loop import LOOK_AHEAD, PROPAGATE, WEIGH, Plan
 from pymc_pmmh.estimators.plan import at_data, at_transitions, make_plan, weighted
 from pymc_pmmh.estimators.protocol import Derivatives, Method, NotApplicableError, Settings
-from pymc_pmmh.estimators.twisted import coordinates, groups
-from pymc_pmmh.estimators.twisted.approximation import GaussianApproximation, compile_adjoints
+from pymc_pmmh.estimators.twisted import coordinates
+from pymc_pmmh.estimators.twisted.approximation import approximation_at, compile_adjoints
 from pymc_pmmh.estimators.twisted.reference import learn_reference
 from pymc_pmmh.estimators.twisted.transitions import count_sites, noise_free, tilted
 from pymc_pmmh.estimators.twisted.workspace import Parts, TwistedFilter
@@ -55,8 +55,7 @@ class Twisted:
             predictions=at_transitions(LOOK_AHEAD, layout, kernels[-kinds:]),
             moves=at_transitions(PROPAGATE, layout, kernels[terms:-kinds]),
             data=at_data(WEIGH, layout, kernels[:terms]),
-            takes_lattice=not (layout.is_process or transitions[0].other_draws)
-            and frame.noises <= groups.MOST_NOISES,
+            is_normal=not any(own.other_draws for own in transitions),
         )  # fmt: skip
         self._logged = coordinates.multiplicative(system, frame, transitions[-1])
         self._expressions = predicted, densities
@@ -72,7 +71,7 @@ class Twisted:
     def derivatives(self) -> Derivatives:
         """For a system whose only draws are normal."""
         adjoints = compile_adjoints(self.parts, *self._expressions)
-        at = partial(GaussianApproximation, self.parts, self._stencil_plan, adjoints, self._logged)
+        at = partial(approximation_at, self.parts, self._stencil_plan, adjoints, self._logged)
         tables = list(self.parts.program.environment.tables)
         return Derivatives(tables, float(np.dot(self.cost, [2, 16])), at)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_pmmh.estimators.loop import LOOK_AHEAD, PROPAGATE, WEIGH, Plan, run_stage
-from pymc_pmmh.estimators.twisted.backward import (
+from pymc_pmmh.estimators.twisted.stencils import (
     MEAN,
     NOMINAL,
     REACH,
@@ -20,6 +20,8 @@ from pymc_pmmh.estimators.twisted.backward import (
     SPREAD,
     Fitting,
     Kind,
+    of_noise,
+    of_state,
     step_at,
 )
 from pymc_pmmh.numerics.elementary import exp, log
@@ -62,7 +64,7 @@ def _predict(kind: Kind, out: Any, u: Any, m: Any, d: int, width: int) -> None:
     """m = A u, for rows of this width."""
     fill(m, 0.0, d * width)
     for n in range(kind.state_slopes):
-        i, c = kind.slopes[n, 0], kind.slopes[n, 1]
+        i, c = of_state(kind, n, d)
         add_multiple(shift(m, i * width), out[kind.at.slopes + n], shift(u, c * width), width)
 
 
@@ -140,8 +142,10 @@ def _normalise(rule: Rule, log_weights: Any, out: Any, width: int) -> float:
 
 
 @cache
-def passes(coordinates: int) -> tuple[Any, Any]:
-    """`smooth` and `integrate` for a number of coordinates. Zero stands for any."""
+def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
+    """`smooth` and `integrate` for a number of coordinates and of noises. Zero stands for any."""
+    # A system that small has no signals, so its coordinates are its states.
+    columns = VECTOR if noises and coordinates + noises < VECTOR else 0
 
     @entry
     def smooth(
@@ -151,12 +155,13 @@ def passes(coordinates: int) -> tuple[Any, Any]:
 
         `laws` gets a row for each step's states and noises: the mean, then a covariance's root.
         """
-        d, size, width, u = coordinates or len(f.rows), f.plan.size, laws.shape[2], pointer(work)
+        d, size = coordinates or len(f.rows), coordinates or f.plan.size
+        width, u = columns or laws.shape[2], pointer(work)
         total = count = 0.0
         for unit in range(len(f.plan.first_step) - 1):
             first = f.plan.first_step[unit]
             for step in range(first, f.plan.first_step[unit + 1]):
-                (kind, out), law = step_at(kinds, unit, step, first), pointer(laws[step])
+                (kind, out), law = step_at(kinds, unit, step, first, d, noises), pointer(laws[step])
                 at, k, noise = kind.at, kind.noises, shift(law, size * width)
                 _triangulate(u, law, size * (step > first), width)
                 _predict(kind, out, law, u, d, width)
@@ -174,8 +179,9 @@ def passes(coordinates: int) -> tuple[Any, Any]:
                     new[step, d + j, SPREAD] = spread = max(_length(e, width), 1e-9)
                     new[step, d + j, SCALE] = 1.0 / spread
                 for n in range(kind.state_slopes, len(kind.slopes)):
-                    e = shift(noise, (kind.slopes[n, 1] - size - 1) * width)
-                    add_multiple(shift(u, kind.slopes[n, 0] * width), out[at.slopes + n], e, width)
+                    i, j = of_noise(kind, n, d, size)
+                    e = shift(noise, j * width)
+                    add_multiple(shift(u, i * width), out[at.slopes + n], e, width)
                 for i in range(d):
                     old, own = f.reference[step, i], shift(u, i * width)
                     ratio, mean = _length(own, width), old[MEAN] + old[SPREAD] * own[0]
@@ -198,12 +204,12 @@ def passes(coordinates: int) -> tuple[Any, Any]:
         A step's part of that is the mean slope of its data's log density, and of the twisting
         function after it, with its noise held (Fisher's identity).
         """
-        d, size, total = coordinates or len(f.rows), f.plan.size, 0.0
-        predicted = len(f.probe) - d  # These rows of a frame also hold the coordinates' adjoints.
+        d, size, total = coordinates or len(f.rows), coordinates or f.plan.size, 0.0
+        predicted = f.probes.shape[1] - d  # These rows also hold the coordinates' adjoints.
         for unit in range(len(f.plan.first_step) - 1):
             first, last = f.plan.first_step[unit], f.plan.first_step[unit + 1]
             for step in range(first, last):
-                kind, out = step_at(kinds, unit, step, first)
+                kind, out = step_at(kinds, unit, step, first, d, noises)
                 rule, law = rules[0] if step == first else rules[1], laws[step]
                 before, after, width = rule.before, rule.after, len(rule.weights)
                 u, log_weights = pointer(rule.work), pointer(rule.work[3 * d])
@@ -242,10 +248,10 @@ def passes(coordinates: int) -> tuple[Any, Any]:
                 run_stage(f.plan, f.env, step, WEIGH, after, 0)
                 add_multiple(log_weights, 1.0, weights, width)
                 if step + 1 < last:
-                    kind, out = step_at(kinds, unit, step + 1, first)
+                    kind, out = step_at(kinds, unit, step + 1, first, d, noises)
                     _add_twist(kind, out, rule, 1.0, log_weights, d, width)
                     for n in range(kind.state_slopes):
-                        i, c = kind.slopes[n, 0], kind.slopes[n, 1]
+                        i, c = of_state(kind, n, d)
                         factor = out[kind.at.slopes + n] * f.reference[step, c, SCALE]
                         slope = pointer(rule.work[2 * d + i])
                         add_multiple(shift(slopes, c * width), factor, slope, width)

@@ -10,10 +10,13 @@ import numpy as np
 
 from pymc_pmmh.estimators.loop import Plan
 from pymc_pmmh.estimators.protocol import Method, Settings
-from pymc_pmmh.estimators.twisted.backward import MEAN, NOMINAL
+from pymc_pmmh.estimators.twisted.centring import LIGHT_DEFENCE
+from pymc_pmmh.estimators.twisted.stencils import MEAN, NOMINAL, SPREAD
 from pymc_pmmh.estimators.twisted.workspace import Anchor, Parts, TwistedFilter
 
 SEARCH_STEPS, LEARNING_ROUNDS, FOLLOWING_ROUNDS = 60, 6, 8
+PROBES = 2, -2, 5, -5, 12, -12, 30, -30
+"""The spreads from the anchor, at random, at which to look for signs of another mode."""
 
 
 class Sample(NamedTuple):
@@ -56,6 +59,8 @@ def learn_reference(
         if sample.variance < 0.5 + 0.1 * units or abs(sample.level - last.level) < 2:
             break
     anchor = learner.moments(sample, logged)
+    if learner.is_log_concave(anchor):
+        return replace(learner.centred(anchor), defence=LIGHT_DEFENCE)
     # One path is a poor centre if the data leave the state in several modes.
     centred = learner.sample(learner.centred(anchor), 16, paths // 2)
     is_noisier = centred.variance > 2 * sample.variance + 0.1 * units
@@ -63,12 +68,13 @@ def learn_reference(
     return anchor if is_noisier or falls_short else centred.anchor
 
 
-def most_probable(
-    parts: Parts, stencil_plan: Plan, logged: np.ndarray, theta: np.ndarray
-) -> Anchor:
-    """An anchor at the most probable noise and its path, with nominal spreads."""
+def starts(parts: Parts, stencil_plan: Plan, logged: np.ndarray, theta: np.ndarray) -> list[Anchor]:
+    """A mode of the noise, with nominal spreads, and the learnt anchor if there may be more."""
     learner = _Learner(parts, stencil_plan, theta)
-    return learner.mode(learner.unguided(logged))
+    mode = learner.mode(learner.unguided(logged))
+    if not parts.layout.is_process or learner.is_log_concave(mode):
+        return [mode]
+    return [mode, *filter(None, [learn_reference(parts, stencil_plan, logged, theta)])]
 
 
 class _Learner:
@@ -129,6 +135,24 @@ class _Learner:
                 break
         anchor.moments[..., MEAN] = means
         return anchor
+
+    def is_log_concave(self, anchor: Anchor) -> bool:
+        """Whether the transition is linear, and the data's log density concave, far around it.
+
+        The path then has one mode.
+        """
+        if not (self.parts.is_normal and self.parts.layout.is_process):
+            return False
+        run, moments, slopes = self.filter(anchor, 1), anchor.moments.copy(), []
+        way = moments[..., SPREAD] * self.rng.normal(size=moments.shape[:2])
+        for distance in PROBES:
+            moments[..., MEAN] = anchor.moments[..., MEAN] + distance * way
+            run.fit_from(moments, 0)
+            by_kind = [own.coefficients[:, own.at.slopes :] for own in run.kinds]
+            slopes.append(np.concatenate(by_kind, axis=None))
+            if run.fitting.bent[0] or not np.allclose(slopes[-1], slopes[0], 1e-5, 1e-7):
+                return False
+        return True
 
     def centred(self, anchor: Anchor) -> Anchor:
         """Its mean freed from the chance of a few paths, and set to follow θ."""

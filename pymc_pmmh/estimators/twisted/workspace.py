@@ -12,14 +12,14 @@ from pymc_pmmh.estimators.particle_filter import ParticleFilter
 from pymc_pmmh.estimators.plan import Calls, make_plan, without_data_after
 from pymc_pmmh.estimators.protocol import Filtered, Reference, Settings
 from pymc_pmmh.estimators.twisted import groups, kernels
-from pymc_pmmh.estimators.twisted.backward import Fitting, Kind
-from pymc_pmmh.estimators.twisted.centring import NEAR, Centring, fitter
+from pymc_pmmh.estimators.twisted.centring import DEFENCE, NEAR, Centring, fitter
 from pymc_pmmh.estimators.twisted.coordinates import Frame, columns
+from pymc_pmmh.estimators.twisted.stencils import Fitting, Kind, new_stencils
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.numerics.native import VECTOR
 
 UNROLLED_FIT = 2
-"""The most coordinates for which the fit is compiled apart."""
+"""The most coordinates, and noises, for which the fit is compiled apart."""
 
 
 class Parts(NamedTuple):
@@ -36,7 +36,19 @@ class Parts(NamedTuple):
     predictions: list[Calls]
     moves: list[Calls]
     data: list[Calls]
-    takes_lattice: bool
+    is_normal: bool  # Whether all its draws are.
+
+    @property
+    def unrolled(self) -> tuple[int, int]:
+        """The coordinates and noises for which the passes are compiled. Zero stands for any."""
+        if max(self.frame.coordinates, self.frame.noises) > UNROLLED_FIT:
+            return 0, 0
+        return self.frame.coordinates, self.frame.noises * (len(set(self.noises)) == 1)
+
+    @property
+    def takes_lattice(self) -> bool:
+        is_small = self.frame.noises <= groups.MOST_NOISES
+        return self.is_normal and is_small and not self.layout.is_process
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +61,7 @@ class Anchor(Reference):
     floors: np.ndarray
     rounds: int
     """The most times that the reference may be moved at one θ."""
+    defence: float = DEFENCE
 
 
 class TwistedFilter(ParticleFilter):
@@ -61,7 +74,7 @@ class TwistedFilter(ParticleFilter):
         assert isinstance(anchor, Anchor)
         layout, frame, timeline = parts.layout, parts.frame, parts.layout.timeline
         self._parts, self._anchor = parts, anchor
-        self.kinds = [self._kind(i, len(own)) for i, own in enumerate(timeline.steps_by_kind)]
+        self.kinds = [self._kind(i, own) for i, own in enumerate(timeline.steps_by_kind)]
         traced = frame.log_twist if traces_all else frame.size
         on_lattice = parts.takes_lattice and settings.particles >= groups.FEWEST_PARTICLES
         plan = self._lattice_plan() if on_lattice else self._plan()
@@ -73,32 +86,30 @@ class TwistedFilter(ParticleFilter):
         self.fitting = Fitting(
             stencil_plan, self.memory.env, anchor.moments.copy(), anchor.logged,
             frame.coordinate_rows, parts.read, parts.pairs,
-            self._stencil(len(parts.read) + len(parts.pairs)), np.zeros((3, size)),
-            np.zeros((2, size * size)),
+            new_stencils(frame.rows, len(parts.read) + len(parts.pairs)), np.zeros((3, size)),
+            np.zeros((2, size * size)), np.zeros(1, bool),
         )  # fmt: skip
         last_seen = -1 if settings.foresight is None else max(settings.foresight - 1, 0)
         self._centring = Centring(
             anchor.moments, anchor.varies, anchor.floors, timeline.kept[:, last_seen].copy(),
-            np.zeros((self.longest, anchor.moments.shape[1], VECTOR)), self._stencil(0),
-            np.zeros(layout.units, bool),
+            np.zeros((self.longest, anchor.moments.shape[1], VECTOR)),
+            np.zeros((frame.rows, VECTOR)), np.zeros(layout.units, bool),
+            0.0 if on_lattice else anchor.defence,
         )  # fmt: skip
-        is_small = frame.coordinates <= UNROLLED_FIT and set(parts.noises) <= {1, 2}
-        noises = frame.noises * (len(set(parts.noises)) == 1)
-        self._fit = fitter(frame.coordinates, noises) if is_small else fitter(0, 0)
+        self._fit = fitter(*parts.unrolled)
 
-    def _stencil(self, directions: int) -> np.ndarray:
-        return np.zeros((self._parts.frame.rows, -(-(1 + 2 * directions) // VECTOR) * VECTOR))
-
-    def _kind(self, number: int, steps: int) -> Kind:
+    def _kind(self, number: int, steps: np.ndarray) -> Kind:
         parts, frame = self._parts, self._parts.frame
         noises, slopes = parts.noises[number], parts.slopes[number]
         at, state_slopes = (
             columns(frame.coordinates, noises, len(slopes)),
             slopes[:, 1] < frame.size,
         )
-        stencil = self._stencil(noises + frame.size * bool(state_slopes.any()))
-        gaussians, coefficients = parts.gaussians[number], np.zeros((steps, at.end))
-        return Kind(noises, gaussians, slopes, int(state_slopes.sum()), at, coefficients, stencil)
+        return Kind(
+            noises, parts.gaussians[number], slopes, int(state_slopes.sum()), at,
+            np.zeros((len(steps), at.end)), np.array(steps, np.int64),
+            new_stencils(frame.rows, noises + frame.size * bool(state_slopes.any())),
+        )  # fmt: skip
 
     def _lattice_plan(self) -> Plan:
         parts, [move] = self._parts, self._parts.moves
