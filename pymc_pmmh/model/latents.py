@@ -12,8 +12,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pymc_pmmh.process.dynamics import Dynamics
 from pymc_pmmh.process.graphs import rebuild
-from pymc_pmmh.process.op import Dynamics, MarkovProcessRV
+from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.pymc_internals import (
     AutoRegressiveRV,
     EulerMaruyamaRV,

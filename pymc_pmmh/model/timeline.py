@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_pmmh.model.latents import Latent
-from pymc_pmmh.process.schedule import Clock, schedule
+from pymc_pmmh.process.schedule import Clock, schedule, substeps
 from pymc_pmmh.process.values import Values
 
 
@@ -52,15 +52,15 @@ class Timeline(NamedTuple):
 
 
 def timeline(latents: Sequence[Latent], trial: Values, first_index: int) -> Timeline:
-    schedules = [schedule(p.times, p.t0, p.max_dt) for p in (latent.dynamics for latent in latents)]
-    own_counts = [trial[own.counts] for own in schedules]
-    counts = np.max(own_counts, axis=0)
-    gap = np.repeat(np.arange(counts.size), counts.ravel())
-    substep = np.arange(len(gap)) - (counts.cumsum() - counts.ravel())[gap]
+    processes = [latent.dynamics for latent in latents]
+    schedules = [schedule(trial[p.times], trial[p.t0], p.max_dt) for p in processes]
+    counts = np.max([own.counts for own in schedules], axis=0)
+    gap, substep = substeps(counts)
     clocks, active = [], []
-    for own, count in zip(schedules, (c.ravel() for c in own_counts), strict=True):
+    for own in schedules:
+        count = own.counts.ravel()
         step = np.minimum((count.cumsum() - count)[gap] + substep, count.sum() - 1)
-        t, dt, index, unit = (trial[values][step] for values in own.clock)
+        t, dt, index, unit = (values[step] for values in own.clock)
         clocks.append(Clock(t, dt, index + first_index, unit))
         active.append(substep < count[gap])
     first_step = np.r_[0, (counts.sum(axis=1) + 1).cumsum()]

@@ -11,8 +11,9 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import apply_ancestors
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
 
+from pymc_pmmh.process.dynamics import Dynamics
 from pymc_pmmh.process.graphs import draws_in
-from pymc_pmmh.process.op import Dynamics, make_paths
+from pymc_pmmh.process.op import make_paths
 from pymc_pmmh.process.schedule import (
     Clock,
     as_times,

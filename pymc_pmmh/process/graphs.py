@@ -41,6 +41,10 @@ def draws_in(outputs: Iterable[Variable], blockers: Iterable[Variable] = ()) -> 
     return [v for v in ancestors(outputs, blockers) if is_draw(v) and v not in blockers]
 
 
+def rngs_in(graphs: Sequence[Variable]) -> list[Variable]:
+    return [root for root in graph_inputs(graphs) if isinstance(root.type, RandomType)]
+
+
 def read_by_value(graph: Variable) -> set[Variable]:
     """The variables whose values, and not only shapes, a graph reads."""
 

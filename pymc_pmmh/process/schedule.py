@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
-from pytensor.tensor import TensorVariable
 
 MAX_STEPS = 10**7
 
@@ -27,9 +26,9 @@ def new_clock() -> Clock:
 class Schedule(NamedTuple):
     clock: Clock
     """Arrays with an entry for each call of the transition, the units one after another."""
-    opens_gap: Any
+    opens_gap: np.ndarray
     """Whether each call is the first since one of the process's `times`."""
-    counts: Any
+    counts: np.ndarray
     """The number of calls in the gap that ends at each (unit, time)."""
 
 
@@ -55,13 +54,11 @@ def as_times(values: Any, name: str, argument: str) -> np.ndarray:
     )
 
 
-def count_substeps(times: Any, t0: Any, max_dt: float | None, xp: Any) -> Any:
-    """The number of steps in the gap before each (unit, time). `xp` is NumPy or PyTensor."""
-    gaps = times - xp.concatenate([t0[:, None], times[:, :-1]], axis=1)
-    if max_dt is None:
-        return xp.where(gaps > 0, 1.0, 0.0)
+def _count_substeps(times: np.ndarray, t0: np.ndarray, max_dt: float | None) -> np.ndarray:
+    """The number of steps in the gap before each (unit, time), as floats that cannot overflow."""
+    gaps = np.diff(times, prepend=t0[:, None])
     rounding = 1e-8 * gaps + 1e-15 * abs(times)
-    return xp.where(gaps > 0, xp.maximum(xp.ceil((gaps - rounding) / max_dt), 1.0), 0.0)
+    return np.where(gaps > 0, np.maximum(np.ceil((gaps - rounding) / (max_dt or np.inf)), 1), 0)
 
 
 def check_times(name: str, times: np.ndarray, t0: np.ndarray, max_dt: float | None) -> None:
@@ -87,7 +84,7 @@ def check_times(name: str, times: np.ndarray, t0: np.ndarray, max_dt: float | No
             f"`t0` of '{name}' must be a number no later than the first time, "
             f"{times[:, 0].min():g}."
         )
-    check_steps(name, count_substeps(times, t0, max_dt, np).sum())
+    check_steps(name, _count_substeps(times, t0, max_dt).sum())
 
 
 def are_dates(labels: Any) -> bool:
@@ -121,16 +118,17 @@ def check_steps(name: str, steps: float) -> None:
         )
 
 
-def schedule(times: TensorVariable, t0: TensorVariable, max_dt: float | None) -> Schedule:
+def schedule(times: np.ndarray, t0: np.ndarray, max_dt: float | None) -> Schedule:
     """Cut each gap into equal substeps. `times` has a row, and `t0` an entry, for each unit."""
-    counts = count_substeps(times, t0, max_dt, pt).astype("int64")
-    starts = pt.concatenate([t0[:, None], times[:, :-1]], axis=1).ravel()
-    flat = counts.ravel()
-    ends = flat.cumsum()
-    step = pt.arange(flat.sum())
-    gap = pt.searchsorted(ends, step, side="right")
-    substep = step - (ends - flat)[gap]
-    dt = (times.ravel() - starts)[gap] / flat[gap]
-    length = times.shape[1]
-    clock = Clock(starts[gap] + substep * dt, dt, gap % length, gap // length)
-    return Schedule(clock, pt.eq(substep, 0), counts)
+    counts = _count_substeps(times, t0, max_dt).astype(np.int64)
+    gap, substep = substeps(counts)
+    starts = np.column_stack([t0, times[:, :-1]]).ravel()[gap]
+    dt = (times.ravel()[gap] - starts) / counts.ravel()[gap]
+    unit, index = np.divmod(gap, times.shape[1])
+    return Schedule(Clock(starts + substep * dt, dt, index, unit), substep == 0, counts)
+
+
+def substeps(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each step, its gap as a flat index into `counts`, and its number within that gap."""
+    gap = np.repeat(np.arange(counts.size), counts.ravel())
+    return gap, np.arange(len(gap)) - (counts.cumsum() - counts.ravel())[gap]

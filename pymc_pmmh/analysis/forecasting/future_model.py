@@ -24,8 +24,8 @@ from pymc_pmmh.analysis.observed import observed_variables
 from pymc_pmmh.model.latents import Latent
 from pymc_pmmh.model.layout import time_lengths
 from pymc_pmmh.model.structure import Structure
+from pymc_pmmh.process.dynamics import Dynamics
 from pymc_pmmh.process.graphs import draws_in, is_draw, read_by_value, rebuild
-from pymc_pmmh.process.op import Dynamics
 from pymc_pmmh.process.schedule import check_times, schedule
 from pymc_pmmh.process.values import Values
 
@@ -114,9 +114,9 @@ class FutureModel:
         check_times(process.name, grid, last, process.max_dt)
 
         def steps(times: np.ndarray, t0: np.ndarray, first: int) -> dict[Variable, np.ndarray]:
-            clock = schedule(pt.as_tensor(times), pt.as_tensor(t0), process.max_dt).clock
+            clock = schedule(times, t0, process.max_dt).clock
             clock = clock._replace(index=clock.index + first)
-            return dict(zip(process.clock, map(Values({}).__getitem__, clock), strict=True))
+            return dict(zip(process.clock, clock, strict=True))
 
         # The probes take each draw as one more state, and each of its parameters as an output.
         given = {v: _typical(v, v.type.shape) for v in (*process.states, *process.clock)}
