@@ -18,7 +18,7 @@ from pymc_pmmh.model.parameters import Parameters, has_custom_transform
 from pymc_pmmh.model.readings import check_effects, readings
 from pymc_pmmh.model.rewrites import ADVICE, Rewrite, has_loop
 from pymc_pmmh.model.same_times import check_same_times
-from pymc_pmmh.process.graphs import detached, in_order, read_by_value, rebuild
+from pymc_pmmh.process.graphs import detached, in_order, read_by_value, rebuild, substitute
 from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.pymc_internals import MinibatchOp, PartialObservedRV
 from pymc_pmmh.process.schedule import check_times
@@ -103,10 +103,10 @@ class Structure:
     def _trial_value(self, rv: Variable) -> np.ndarray:
         dist = detached(rv, self.placeholders)
         if isinstance(dist.owner.op, MarkovProcessRV):
-            process = dist.owner.op.dynamics(dist.owner.inputs)
-            times, t0 = self.trial[process.times], self.trial[process.t0]
+            process, inputs = dist.owner.op.template, dist.owner.op.bind(dist.owner.inputs)
+            times, t0 = (self.trial[v] for v in substitute([process.times, process.t0], inputs))
             check_times(process.name, times, t0, process.max_dt)
-            shape = self.trial.shape(process.times)[not process.is_panel :]
+            shape = times.shape[not process.is_panel :]
             return np.zeros(shape + process.states[rv.index].type.shape, rv.dtype)
         try:
             return np.asarray(self.trial[support_point(dist)])

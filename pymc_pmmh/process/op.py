@@ -77,14 +77,13 @@ def _for_each(graphs: Sequence[Variable], values: dict[Variable, Variable]) -> l
 
 @support_point_rules.register(MarkovProcessRV)
 def _constant_path(op: MarkovProcessRV, rv: Variable, *inputs: Variable) -> Variable:
-    process = op.dynamics(inputs)
     # Draws are replaced in the template, where the model's own random variables do not show.
-    [typical] = without_draws([op.template.init[rv.index]])
-    [typical] = substitute([typical], op.bind(inputs))
+    process = op.template
+    [typical] = without_draws([process.init[rv.index]])
     units = pt.arange(process.times.shape[0])
     [typical] = _for_each([typical], {process.clock.unit: units[:, None]})
     path = pt.broadcast_to(typical, (*process.times.shape, *process.states[rv.index].type.shape))
-    return path if process.is_panel else path[0]
+    return substitute([path if process.is_panel else path[0]], op.bind(inputs))[0]
 
 
 @logprob_rules.register(MarkovProcessRV)
