@@ -1,6 +1,6 @@
 """Kernels that are compiled together. They hold no state, so any number of threads may run them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +8,9 @@ import numpy as np
 from pymc_pmmh.compiler.codegen import write_kernel
 from pymc_pmmh.compiler.environment import Environment
 from pymc_pmmh.compiler.expressions import Expr, Level, load, transform
+from pymc_pmmh.compiler.sharing import Outputs, made_alike
 from pymc_pmmh.numerics.native import call, entry
 from pymc_pmmh.numerics.threads import listen
-
-type Outputs = Mapping[int, Expr]
-"""What a kernel writes to each row of the frame."""
 
 
 @entry
@@ -42,13 +40,11 @@ class Program:
                 return node
             return Expr(node.op, list(map(hoisted, args)), node.value, node.level)
 
-        self.kernels = tuple(
-            write_kernel(
-                dict(zip(own, map(hoisted, transform(own.values(), hoist_arguments)), strict=True)),
-                label,
-            )
+        kernels = [
+            dict(zip(own, map(hoisted, transform(own.values(), hoist_arguments)), strict=True))
             for own in kernels
-        )
+        ]
+        self.kernels = tuple(write_kernel(own, label) for own in made_alike(kernels))
         self.places = np.array([hoisted(own).args[0].value for own in shared], int)
         """Where `fill` leaves each of `shared`, which depend on θ and nothing else."""
         self._derived = dict(derived.values())

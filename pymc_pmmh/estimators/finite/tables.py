@@ -16,6 +16,7 @@ from pymc_pmmh.compiler.codegen import BLOCKS
 from pymc_pmmh.compiler.environment import Environment
 from pymc_pmmh.compiler.expressions import ARITHMETIC, Expr, Level, load, ordered, transform
 from pymc_pmmh.compiler.program import Outputs, Program
+from pymc_pmmh.compiler.sharing import made_alike
 from pymc_pmmh.estimators.finite.passes import CARRIED, FEW, FIRST, ORIGIN, Job
 from pymc_pmmh.estimators.finite.reachable import INVALID, Kind, distinct_rows
 from pymc_pmmh.model.layout import Layout
@@ -83,6 +84,7 @@ class Tables:
         densities: Sequence[Expr], states: np.ndarray, kinds: Sequence[Kind], kind_of: np.ndarray,
     ) -> None:  # fmt: skip
         self.layout, self.states = layout, states
+        densities = [own[0] for own in made_alike([{0: density} for density in densities])]
         self.columns, shared, own = zip(*map(_turned, [*probabilities, *densities]), strict=True)
         self.heights = [max(outputs) + 1 for outputs in own]
         self.program = Program(env, [*shared, *own], layout.name)
