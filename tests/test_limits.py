@@ -29,6 +29,12 @@ def state(size):
         MarkovProcess("x", np.ones(size), lambda x: x, shape=(2, size))
     return model
 
+def dense(size):
+    weights = np.random.default_rng(0).normal(size=(size, size))
+    with pm.Model() as model:
+        MarkovProcess("x", pm.Normal.dist(shape=size), lambda x: weights @ x, shape=(2, size))
+    return model
+
 def parameters(size):
     with walk(3) as model:
         pm.Normal("z", shape=size)
@@ -51,6 +57,7 @@ for name, call in {
     "replay": lambda: replay(fit, 0, 0, model=long),
     "substeps": lambda: compile_likelihood(walk(2, max_dt=1e-12)),
     "state": lambda: compile_likelihood(state(10**5)),
+    "operations": lambda: compile_likelihood(dense(1500)),
     "parameters": lambda: compile_likelihood(parameters(10**6)),
 }.items():
     start = time.process_time()

@@ -85,7 +85,7 @@ def write_kernel(outputs: Mapping[int, Expr], label: str, into: str = "frame") -
     if into == "frame":  # A row that keeps its value needs no code.
         outputs = {row: e for row, e in outputs.items() if e.key != load("frame", row).key}
     nodes = ordered(outputs.values())
-    if len(nodes) > MAX_OPERATIONS:
+    if sum(map(is_operation, nodes)) > MAX_OPERATIONS:
         raise ValueError(f"{label} {TOO_LARGE}")
     stored = [*outputs.values(), *(arg for n in nodes if n.op in BLOCKS for arg in _rows_of(n))]
     for many in (rolling.MANY, np.inf):  # Loops may hold more values than straight-line code.
@@ -102,6 +102,11 @@ def write_kernel(outputs: Mapping[int, Expr], label: str, into: str = "frame") -
     columns = [node.value for node in nodes if node.op == "column"]
     rows = np.column_stack(columns) if columns else np.empty((1, 0))
     return Kernel(source, rows, _cost(nodes))
+
+
+def is_operation(node: Expr) -> bool:
+    """Constants, and reads of memory, do not count towards `MAX_OPERATIONS`."""
+    return not node.known and node.op not in ("env", "row", "frame", "result")
 
 
 def _cost(nodes: list[Expr]) -> float:

@@ -103,7 +103,7 @@ def constant(value: Any) -> Expr:
     if isinstance(value, Expr):
         return value
     array = np.asarray(value, float).ravel()
-    if (array == array[0]).all() or np.isnan(array).all():
+    if len(array) == 1 or (array == array[0]).all() or np.isnan(array).all():
         return Expr("constant", value=float(array[0]))
     return Expr("column", value=array, level=Level.ROW)
 

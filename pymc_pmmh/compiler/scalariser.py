@@ -97,8 +97,8 @@ class Scalariser:
         return Depends.PARTICLE not in self.depends(variable)
 
     def element(self, variable: Variable, flat: Flat) -> Expr:
-        flat = flat[:1] if (flat == flat[0]).all() else flat
-        if flat.max() < 0:
+        flat = flat[:1] if len(flat) == 1 or (flat == flat[0]).all() else flat
+        if len(flat) == 1 and flat[0] < 0:
             return constant(0)
         key = variable, flat.tobytes()
         if key not in self._elements:
@@ -188,7 +188,10 @@ class Scalariser:
         """A row that asks for the same element twice gets the same draw."""
         size = math.prod(node.op.core)
         batch = np.where(flat >= 0, flat // size, -1)
-        earlier = [(batch == other, values) for other, values in self._drawn[node]]
+        seen = self.once((node, "seen"), lambda: np.zeros(math.prod(node.op.batch), bool))
+        requests = self._drawn[node] if seen[batch[batch >= 0]].any() else []
+        seen[batch[batch >= 0]] = True
+        earlier = [(batch == other, values) for other, values in requests]
         unmatched = ~np.any(np.broadcast_arrays(batch < 0, *(same for same, _ in earlier)), axis=0)
         if unmatched.any():
             batch = np.where(unmatched, batch, -1)

@@ -12,13 +12,14 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_pmmh.compiler.codegen import MAX_OPERATIONS, TOO_LARGE, is_operation
 from pymc_pmmh.compiler.densities import UnitsMixedError
 from pymc_pmmh.compiler.draws import Form, lower_draws
 from pymc_pmmh.compiler.environment import Environment
-from pymc_pmmh.compiler.expressions import Expr, choose, fold, load, switch
+from pymc_pmmh.compiler.expressions import Expr, Level, choose, fold, load, switch
 from pymc_pmmh.compiler.rewrites import prepare
 from pymc_pmmh.compiler.rules import scalarise
-from pymc_pmmh.compiler.scalariser import Reader, Scalariser
+from pymc_pmmh.compiler.scalariser import NoScalarFormError, Reader, Scalariser
 from pymc_pmmh.model.latents import Cells, Latent
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.state import distinct_reads
@@ -93,10 +94,17 @@ def _path_readers(
 
 def _state(layout: Layout, value: Callable[[int, int], Expr]) -> list[Expr]:
     """Each row's new value. The loop also meets the rows that these values ask for."""
-    state = layout.state
-    return [
-        value(*(held if row >= state.given else (row, 0))) for row, held in enumerate(state.holds)
-    ]
+    state, values, operations = layout.state, [], set()
+    for row, held in enumerate(state.holds):
+        values.append(value(*(held if row >= state.given else (row, 0))))
+        new = values[-1:]
+        for node in new:  # Counting as we go refuses a huge step before most of it is built.
+            if node.level == Level.PARTICLE and node.key not in operations:
+                operations.update([node.key] * is_operation(node))
+                new += node.args
+        if len(operations) > MAX_OPERATIONS:
+            raise NoScalarFormError(TOO_LARGE)
+    return values
 
 
 def initial_law(

@@ -4,7 +4,8 @@ After the state, the frame holds three numbers for each draw: its outcome, the s
 probability that this outcome takes if the draw is invalid, and the log of a binomial coefficient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -92,10 +93,12 @@ class Site(NamedTuple):
     """The probability is `mass * exp(log_mass)`."""
 
 
-def _is_nonzero(value: Expr) -> Expr:
-    """A condition that fails only if `value` is 0 or NaN, and that needs few of its inputs."""
-    found: dict[bytes, Expr] = {}
-    for node in ordered([value]):
+def _is_nonzero(found: dict[bytes, Expr], value: Expr) -> Expr:
+    """A condition that fails only if `value` is 0 or NaN, and that needs few of its inputs.
+
+    `found` keeps the condition of each node, as many draws may read one long sum.
+    """
+    for node in (node for node in ordered([value]) if node.key not in found):
         args = [found[arg.key] for arg in node.args]
         found[node.key] = plainly = apply("gt", apply("abs", node), 0)
         match node.op:
@@ -110,7 +113,9 @@ def _is_nonzero(value: Expr) -> Expr:
     return found[value.key]
 
 
-def _site(kind: str, args: Sequence[Expr], k: Expr, log_ways: Expr) -> Site:
+def _site(
+    kind: str, args: Sequence[Expr], k: Expr, log_ways: Expr, is_nonzero: Callable[[Expr], Expr]
+) -> Site:
     if kind == "discrete_uniform":
         low, high = args
         is_valid = apply("le", low, high)
@@ -122,13 +127,13 @@ def _site(kind: str, args: Sequence[Expr], k: Expr, log_ways: Expr) -> Site:
         mass = args[0]
         for outcome, p in enumerate(args[1:], 1):
             mass = switch(apply("eq", k, outcome), p, mass)
-        return Site(0, len(args) - 1, is_valid, _is_nonzero(mass), mass / total)
+        return Site(0, len(args) - 1, is_valid, is_nonzero(mass), mass / total)
     n, p = args if kind == "binomial" else (constant(1), *args)
     q = apply("sigmoid", -p.args[0]) if p.op == "sigmoid" else -p + 1
     none, all_ = apply("eq", k, 0), apply("eq", k, n)
     is_count = apply("and", apply("ge", n, 0), apply("eq", apply("floor", n), n))
     is_valid = fold("and", [apply("ge", p, 0), apply("le", p, 1), is_count])
-    is_possible = apply("and", apply("or", none, _is_nonzero(p)), apply("or", all_, _is_nonzero(q)))
+    is_possible = apply("and", apply("or", none, is_nonzero(p)), apply("or", all_, is_nonzero(q)))
     if kind == "bernoulli":
         return Site(0, 1, is_valid, is_possible, switch(none, q, p))
     hits, misses = k * apply("log", p), (n - k) * apply("log", q)
@@ -139,12 +144,13 @@ def _site(kind: str, args: Sequence[Expr], k: Expr, log_ways: Expr) -> Site:
 def by_outcome(state: Sequence[Expr], checked: bool = False) -> tuple[list[Expr], list[Site]]:
     """The next state and the draws, each after those it reads. If `checked`, invalid is NaN."""
     sites: list[Site] = []
+    is_nonzero = partial(_is_nonzero, {})
 
     def read_outcome(node: Expr, args: list[Expr]) -> Expr | None:
         if node.op != "result" or args[0].op not in (*LISTED, "binomial"):
             return None
         k, _, log_ways = (load("frame", len(state) + 3 * len(sites) + i) for i in range(3))
-        sites.append(_site(args[0].op, args[0].args, k, log_ways))
+        sites.append(_site(args[0].op, args[0].args, k, log_ways, is_nonzero))
         return switch(sites[-1].is_valid, k, np.nan) if checked else k
 
     return transform(state, read_outcome), sites
