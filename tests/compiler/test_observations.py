@@ -245,6 +245,6 @@ def test_data_that_read_no_state_add_their_exact_term():
 def test_a_truncated_normal_keeps_its_precision_in_the_tails(lower, upper, y):
     with pm.Model() as model:
         x = MarkovProcess("x", pm.Normal("start"), lambda x: x, shape=1)
-        pm.TruncatedNormal("y", x, 1.5, lower=lower, upper=upper, observed=[y])
-    expected = stats.truncnorm((lower - 0.2) / 1.5, (upper - 0.2) / 1.5, 0.2, 1.5).logpdf(y)
+        pm.TruncatedNormal("y", x, 1.3, lower=lower, upper=upper, observed=[y])
+    expected = stats.truncnorm((lower - 0.2) / 1.3, (upper - 0.2) / 1.3, 0.2, 1.3).logpdf(y)
     assert compile_likelihood(model)({"start": 0.2}) == pytest.approx(expected, abs=1e-8)
