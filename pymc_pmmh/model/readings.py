@@ -27,8 +27,9 @@ from pymc_pmmh.model.latents import (
     unit_axes_among,
 )
 from pymc_pmmh.process.density import step_density
+from pymc_pmmh.process.dynamics import Dynamics
 from pymc_pmmh.process.graphs import detached, draws_in, is_draw, rebuild, substitute
-from pymc_pmmh.process.op import Dynamics, MarkovProcessRV
+from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.pymc_internals import (
     EulerMaruyamaRV,
     RandomWalkRV,

@@ -103,13 +103,13 @@ def _path_density(
         units = pt.arange(process.times.shape[0])
         at_start = {state: path[:, 0] for state, path in zip(new, paths, strict=True)}
         first = _for_each(first, at_start | {process.clock.unit: units})
-        unit, before = pt.nonzero(~pt.isnan(process.times[:, 1:]))
-        t = process.times[unit, before]
-        clock = Clock(t, process.times[unit, before + 1] - t, before + 1, unit)
+        times, length = process.times, process.times.shape[1]
+        unit, index = divmod(pt.flatnonzero(~pt.isnan(times) & (pt.arange(length) > 0)), length)
+        clock = Clock(t := times[unit, index - 1], times[unit, index] - t, index, unit)
         steps = dict(zip(process.clock, clock, strict=True))
         for state, following, path in zip(process.states, new, paths, strict=True):
-            steps[state] = path[unit, before]
-            steps[following] = path[unit, clock.index]
+            steps[state] = path[unit, index - 1]
+            steps[following] = path[unit, index]
         terms = [a.sum() + b.sum() for a, b in zip(first, _for_each(later, steps), strict=True)]
         terms = substitute(terms, op.bind(inputs))
     return terms if len(terms) > 1 else terms[0]

@@ -174,6 +174,21 @@ def test_the_density_where_each_state_has_a_draw_of_its_own():
     assert density(pm.Normal.dist, Y[:1]) == pytest.approx(stats.norm.logpdf(Y[0]))
 
 
+def test_the_density_of_series_of_two_lengths_that_read_arrays_by_the_clock():
+    level, push = pt.as_tensor([0.3, -0.2]), pt.as_tensor([0.0, 0.1, 0.7])
+
+    def step(x, t, dt, index, unit):
+        return pm.Normal.dist(x + t + level[unit] + push[index], dt)
+
+    with pm.Model(coords={"unit": range(2), "time": range(3)}) as model:
+        options = {"dims": ("unit", "time"), "panel": "unit", "times": [[1, 3, 6], [2, 6]]}
+        MarkovProcess("x", pm.Normal.dist(), step, **options)
+    x = np.array([[0.5, 1.0, 4.0], [-1.0, 2.0, 99.0]])
+    means = [0, 0.5 + 1 + 0.3 + 0.1, 1.0 + 3 + 0.3 + 0.7, 0, -1.0 + 2 - 0.2 + 0.1]
+    exact = stats.norm.logpdf(x.ravel()[:5], means, [1, 2, 3, 1, 4]).sum()
+    assert model.compile_logp(mode="FAST_COMPILE")({"x": x}) == pytest.approx(exact)
+
+
 def test_the_density_of_a_panel_of_named_states():
     with pm.Model(coords={"unit": range(2), "time": range(2)}) as model:
         MarkovProcess(
