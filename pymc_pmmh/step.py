@@ -18,6 +18,7 @@ from pymc_pmmh.estimators.source import LikelihoodSource
 from pymc_pmmh.mcmc.moves import Target
 from pymc_pmmh.mcmc.points import Points
 from pymc_pmmh.model.names import variable_names
+from pymc_pmmh.process.pymc_internals import needs_no_logp
 from pymc_pmmh.warmup.earlier import earlier_draws, earlier_positions
 from pymc_pmmh.warmup.schedule import WarmUp
 from pymc_pmmh.warmup.tuning_chain import Options, TuningChain
@@ -33,6 +34,7 @@ class PMMHState(StepMethodState):
     checkpoint: dict[str, Any] | None
 
 
+@needs_no_logp
 class PMMH(BlockedStep):
     """Particle marginal Metropolis–Hastings, for `pm.sample(step=PMMH())`.
 
