@@ -15,7 +15,7 @@ from scipy.special import logsumexp, softmax
 from pymc_pmmh.analysis.comparison.importance import (
     GOOD_K,
     fresh_tuning,
-    pareto_k,
+    pareto_smoothed,
     posterior_density,
 )
 from pymc_pmmh.analysis.comparison.prior_bounds import bounds_of, log_mass
@@ -87,7 +87,7 @@ def evidence(
     wanted = min(int(FIRST_DRAWS * (standard_error(weights) / TARGET_SE) ** 2), MOST_DRAWS)
     if draws is None and wanted > FIRST_DRAWS:
         weights = np.r_[weights, log_weights(wanted - FIRST_DRAWS)]
-    if (k := pareto_k(weights)) > GOOD_K:
+    if (k := pareto_smoothed(weights)[1]) > GOOD_K:
         warnings.warn(
             f"Pareto k is {k:.2f}, so neither the evidence nor its standard error can be trusted. "
             "Sample for longer, so that the fit covers the whole posterior.",

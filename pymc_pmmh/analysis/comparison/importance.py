@@ -60,11 +60,14 @@ def fresh_tuning(fit: Fit, rng: np.random.Generator) -> Tuning:
     return tuner.tune(thetas, fit.likelihood.plain(64), COUNTS[-1])
 
 
-def pareto_k(log_weights: np.ndarray) -> float:
-    """The shape of the weights' tail. Weights of zero are no part of it."""
-    finite = log_weights[np.isfinite(log_weights)]
+def pareto_smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """The weights with their tail smoothed, and its shape k. Weights of zero are no part of it."""
+    finite = log_weights[is_finite := np.isfinite(log_weights)]
     if len(finite) < 25:
-        return np.inf
+        return log_weights, np.inf
     if np.ptp(np.sort(finite)[-len(finite) // 10 :]) < 1e-9:
-        return -np.inf
-    return float(array_stats.psislw(-finite)[1])
+        return log_weights, -np.inf
+    normalised, k = array_stats.psislw(-finite)
+    smoothed = log_weights.copy()
+    smoothed[is_finite] = normalised + np.median(finite - normalised)
+    return smoothed if k <= GOOD_K else log_weights, float(k)

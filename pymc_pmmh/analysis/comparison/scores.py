@@ -16,7 +16,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_pmmh.analysis.comparison.importance import GOOD_K, Density, pareto_k, posterior_density
+from pymc_pmmh.analysis.comparison.importance import (
+    GOOD_K,
+    Density,
+    pareto_smoothed,
+    posterior_density,
+)
 from pymc_pmmh.analysis.comparison.prefixes import Prefixes, Stage
 from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.warmup.importance import Pool, effective_size, standard_error
@@ -37,8 +42,13 @@ class Prefix(NamedTuple):
 
     @classmethod
     def of(cls, log_weights: np.ndarray) -> "Prefix":
-        size, k = float(effective_size(log_weights)), pareto_k(log_weights)
-        return cls(logsumexp(log_weights), standard_error(log_weights), size, k)
+        """The density never learns of a stray huge weight among these, so they are smoothed.
+
+        Such a weight does show mass that is poorly known, so it still counts in the error.
+        """
+        smoothed, k = pareto_smoothed(log_weights)
+        size = float(effective_size(smoothed))
+        return cls(logsumexp(smoothed), standard_error(log_weights), size, k)
 
     def is_good(self, enough: float) -> bool:
         return self.size >= enough and self.pareto_k <= GOOD_K
@@ -78,9 +88,9 @@ class Scorer:
                     break
                 if not all(own.is_good(max(self.enough, scoring.size / 5)) for own in waiting):
                     training = self._added_to(training, density, stage)
-                    density = self._refitted(density, training, stage)
+                    density = self._refitted(density, training, stage, self._aim(scoring, stage))
             if stage.first > ends[0]:  # The next stage has new pools, so may learn from this one.
-                density = self._refitted(density, scoring, stage)
+                density = self._refitted(density, scoring, stage, stage.first)
 
     def _added_to(self, pool: Pool | None, density: Density, stage: Stage) -> Pool:
         """With one more batch, and a column for each prefix of the stage."""
@@ -113,17 +123,19 @@ class Scorer:
                 )
         return stage._replace(last=stage.first), []
 
-    def _refitted(self, density: Density, pool: Pool, stage: Stage) -> Density:
-        """Aim as far back as the pool can still see, so that one batch mends many prefixes."""
-        log_weights, latest = pool.log_weights, max(stage.last - self.horizon, stage.first)
+    def _aim(self, pool: Pool, stage: Stage) -> int:
+        """As far back as the pool can still see, so that one batch mends many prefixes."""
+        log_weights, latest = pool.log_weights, stage.last - self.horizon
         for length in np.unique(np.linspace(stage.first, latest, 20).astype(int)).tolist():
             own = Prefix.of(log_weights[:, length - stage.first])
             if own.size >= self.enough / 5 and not own.is_good(self.enough):
-                break
+                return length
+        return latest
+
+    def _refitted(self, density: Density, pool: Pool, stage: Stage, length: int) -> Density:
         self.refits.append(length)
-        return density.aimed(
-            pool.positions, log_weights[:, length - stage.first], self.prefixes.rng
-        )
+        log_weights = pool.log_weights[:, length - stage.first]
+        return density.aimed(pool.positions, log_weights, self.prefixes.rng)
 
     def scores(self, starts: list[int]) -> tuple[np.ndarray, float]:
         """Those of the windows after these prefixes, and the Monte Carlo error of their sum.

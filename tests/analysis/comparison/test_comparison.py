@@ -12,6 +12,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from pymc_pmmh import MarkovProcess, compare_evidence, compute_group_log_likelihood, evidence, lfo
+from pymc_pmmh.analysis.comparison.scores import Prefix
 
 pytestmark = pytest.mark.usefixtures("only_twisted")
 
@@ -108,6 +109,14 @@ def test_lfo_with_a_state_that_hardly_moves_and_an_effect_that_begins_late():
     joint = [stats.multivariate_normal.logpdf(y[:n], cov=cov[:n, :n]) for n in range(4, 41)]
     np.testing.assert_allclose(result.elpd_i, np.diff(joint), atol=0.3)
     assert not result.warning
+
+
+def test_a_stray_huge_weight_does_not_spoil_a_prefix():
+    log_weights = np.r_[np.random.default_rng(0).normal(-7.5, 1, 5000), -np.inf]
+    log_weights[0] = 1
+    prefix = Prefix.of(log_weights)
+    assert prefix.is_good(1000) and prefix.se > 0.2
+    assert prefix.log_evidence == pytest.approx(np.log(5000) - 7, abs=4 * 1000**-0.5)
 
 
 def test_the_standard_error_of_the_evidence_is_its_spread():
