@@ -138,7 +138,9 @@ MOST_KICKS = 150
 """In a trajectory. If more are called for, the gradients are not those of a smooth function."""
 CLEARLY, MOST_MONOMIALS = 3.0, 1500
 """The t-value at which a higher monomial is tried, and how many are, as a fit takes their cube."""
-CLOSE_FIT, GOOD_ACCEPTANCE = 0.8, 0.6
+SCALINGS = 4
+"""The features that may scale the whole curvature."""
+CLOSE_FIT, GOOD_ACCEPTANCE = 1.0, 0.6
 """The sd of a surrogate's errors at which it is put to the test, and what passes without kicks."""
 TRUSTED = 0.5
 """The share of its worth that a move must keep, or else the other route is tried."""

@@ -57,10 +57,9 @@ def learn_by_gradients(
     directions = round(np.dot(DIRECTIONS, [1, len(t.features)]))
     pool: list[Points] = []
     for number, share in enumerate(WINDOW_MOVES):
+        more = directions * (number < len(WINDOW_MOVES) - 1)  # The last shows what kicks alone do.
         moves = max(math.ceil(share * tune), FEWEST_MOVES)
-        if not (
-            last := (yield from window(residual, t, dynamics, position, moves, directions, rng))
-        ):
+        if not (last := (yield from window(residual, t, dynamics, position, moves, more, rng))):
             return None
         position, dynamics, positions = last.positions[-1].copy(), last.dynamics, last.positions
         if number == len(WINDOW_MOVES) - 1:
@@ -78,7 +77,7 @@ def learn_by_gradients(
             errors = np.array([level_at(residual, t, own.copy()).error for own in trial])
             if (acceptance := expected_acceptance(errors)) > GOOD_ACCEPTANCE:
                 return (yield from _finish(chain, residual, t, tuned, met, acceptance))
-    slowness = max(metric.slowness(positions) * KICKED_ACCEPTANCE, 1)
+    slowness = max(KICKED_ACCEPTANCE * (metric.slowness(positions) + 1) - 1, 1)
     tuned = metric.Tuned(dynamics, positions, slowness, metric.cost(t, dynamics))
     return (yield from _finish(chain, residual, t, tuned, positions, None))
 

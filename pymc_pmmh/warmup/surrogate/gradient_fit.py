@@ -4,12 +4,13 @@ A point gives a slope in every feature, so a few points for each feature fix the
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import compress
 
 import numpy as np
 
 from pymc_pmmh.mcmc.surrogate import Surrogate
-from pymc_pmmh.warmup.constants import CLEARLY, MOST_MONOMIALS, PASSES, SLIGHT
+from pymc_pmmh.warmup.constants import CLEARLY, MOST_MONOMIALS, PASSES, SCALINGS, SLIGHT
 from pymc_pmmh.warmup.surrogate.polynomial import (
     Monomials,
     Polynomial,
@@ -50,55 +51,78 @@ def fit_to_gradients(
         weighted = fitted[:, :-1] * precisions[:, None]
         return fitted[:, -1], -(weighted + weighted.T) / (precisions + precisions[:, None])
 
-    first, second = np.triu_indices(size)
-    strongest = np.argsort(-abs(quadratic(slopes)[1][first, second]))[:MOST_MONOMIALS]
-    pairs: set[tuple[int, ...]] = {
-        *zip(first[strongest].tolist(), second[strongest].tolist(), strict=True)
-    }
-    pairs |= {(i,) * degree for i in range(size) for degree in (2, 3)}
-    room = min(size * (typical.sum() - 1.5 * size) // 12, MOST_MONOMIALS)
+    plain = Polynomial(*quadratic(slopes), padded([], size), np.zeros(0))
+    concave, coefficients = plain.concave(z[:, typical]), np.zeros(0)
     monomials: Monomials = []
-    coefficients, higher = np.zeros(0), np.zeros_like(slopes)
-    for passes_left in range(PASSES * (bends and room > 0), 0, -1):
-        if passes_left > 1:
-            seeds = sorted(pairs | {own for own in monomials if len(own) == 3})
-            found = _promising(seeds, apart(columns_of(z, seeds, weights)), left - apart(higher))
-            monomials = [*dict.fromkeys(monomials + found)][: int(room + len(monomials)) // 2]
-        terms = _derivatives(monomials)
-        columns = {i: columns_of(z, own, weights) * powers for i, (_, own, powers) in terms.items()}
-        gram, pull = np.zeros((len(monomials),) * 2), np.zeros(len(monomials))
-        for i, (places, *_) in terms.items():
-            own = apart(columns[i])
-            gram[np.ix_(places, places)] += precisions[i] * own @ own.T
-            pull[places] += precisions[i] * own @ left[i]
-        coefficients = solver(gram, precisions.min())(pull) if monomials else pull
-        higher[:] = 0
-        for i, (places, *_) in terms.items():
-            higher[i] = coefficients[places] @ columns[i]
-        if passes_left > 1:
-            kept = coefficients**2 > SLIGHT / 10
-            monomials = [*compress(monomials, kept)]
-    fitted = Polynomial(*quadratic(slopes - higher), padded(monomials, size), coefficients)
-    return fitted.beyond(blank, fitted.concave(z[:, typical]), z[:, typical])
+    room = min(size * (2 * typical.sum() - 3 * size) // 24, MOST_MONOMIALS) * bends
+    if room > 0:
+        blank.scaling[:], scaled = _scaling(z[:-1], concave[1], weights, precisions, left, apart)
+        slopes, left = slopes - scaled, left - apart(scaled)
+        first, second = np.triu_indices(size)
+        strongest = np.argsort(-abs(plain.curvature[first, second]))[: 300 + 3 * size]
+        seeds: Monomials = [
+            *zip(first[strongest].tolist(), second[strongest].tolist(), strict=True)
+        ]
+        seeds += [(i,) * degree for i in range(size) for degree in (2, 3)]
+        higher = np.zeros_like(slopes)
+        for _ in range(PASSES - 1):
+            monomials = [*compress(monomials, coefficients**2 > SLIGHT / 10)]
+            tried = [*dict.fromkeys(seeds + [own for own in monomials if len(own) == 3])]
+            found = _promising(tried, columns_of(z, tried, weights), left - apart(higher))
+            monomials = [*dict.fromkeys(monomials + found)][: (room + len(monomials)) // 2]
+            coefficients, higher = _least_squares(monomials, z, weights, precisions, left, apart)
+        slopes = slopes - higher
+    fitted = Polynomial(*quadratic(slopes), padded(monomials, size), coefficients)
+    return fitted.beyond(blank, concave, z[:, typical])
+
+
+type Apart = Callable[[np.ndarray], np.ndarray]
+
+
+def _scaling(
+    z: np.ndarray, curvature: np.ndarray, weights: np.ndarray, precisions: np.ndarray,
+    left: np.ndarray, apart: Apart,
+) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+    """How a few features, such as a variance, scale the whole curvature, and the slopes of that."""
+    pulls, scaling = curvature @ z * weights, np.zeros(len(z))
+    bowl, weighted = (pulls * z).sum(axis=0) / 2, left * precisions[:, None]
+    chosen = np.argsort(-abs(z @ (weighted * pulls).sum(axis=0) + weighted @ bowl))[:SCALINGS]
+    columns = z[chosen, None] * pulls
+    columns[np.arange(len(chosen)), chosen] += bowl
+    own = (apart(columns) * np.sqrt(precisions)[:, None]).reshape(len(chosen), -1)
+    scaling[chosen] = solver(own @ own.T, 1.0)((columns * weighted).sum(axis=(1, 2)))
+    return scaling, np.tensordot(scaling[chosen], columns, 1)
 
 
 def _promising(seeds: Monomials, columns: np.ndarray, residuals: np.ndarray) -> Monomials:
     """A seed that follows what is left of a feature's slope, times that feature. The best first."""
-    explained = (columns @ residuals.T) ** 2 / ((columns**2).sum(axis=1)[:, None] + 1e-300)
-    explained /= (count := columns.shape[1])
-    rows, features = np.nonzero(explained > SLIGHT + CLEARLY**2 * residuals.var(axis=1) / count)
-    order = np.argsort(-(explained / (residuals.var(axis=1) + 1e-3))[rows, features])
-    best = order[: 3 * MOST_MONOMIALS]
+    count, noise = columns.shape[1], residuals.var(axis=1)
+    explained = (columns @ residuals.T / count) ** 2 / (columns.var(axis=1)[:, None] + 1e-300)
+    rows, features = np.nonzero(explained > SLIGHT + CLEARLY**2 * noise / count)
+    best = np.argsort(-(explained / (noise + 1e-3))[rows, features])[: 3 * MOST_MONOMIALS]
     return [tuple(sorted((*seeds[rows[k]], int(features[k])))) for k in best]
 
 
-def _derivatives(monomials: Monomials) -> dict[int, tuple[list[int], Monomials, np.ndarray]]:
-    """For each feature: which monomials have it, what they are without it, and its power."""
-    found = defaultdict(list)
+def _least_squares(
+    monomials: Monomials, z: np.ndarray, weights: np.ndarray, precisions: np.ndarray,
+    left: np.ndarray, apart: Apart,
+) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+    """The monomials' coefficients, and the slopes that they give."""
+    lowered: dict[tuple[int, ...], int] = {}
+    terms = defaultdict(list)
     for place, own in enumerate(monomials):
         for i in set(own):
-            found[i].append((place, own[: own.index(i)] + own[own.index(i) + 1 :], own.count(i)))
-    return {
-        i: ([own[0] for own in rows], [own[1] for own in rows], np.array([own[2:] for own in rows]))
-        for i, rows in found.items()
-    }
+            without = own[: own.index(i)] + own[own.index(i) + 1 :]
+            terms[i].append((place, lowered.setdefault(without, len(lowered)), own.count(i)))
+    bare = apart(columns := columns_of(z, [*lowered], weights))
+    gram, pull = np.zeros((len(monomials),) * 2), np.zeros(len(monomials))
+    for i, (places, rows, powers) in (
+        entries := {i: np.transpose(terms[i]) for i in terms}
+    ).items():
+        derivatives = bare[rows] * powers[:, None]
+        gram[np.ix_(places, places)] += precisions[i] * (derivatives @ derivatives.T)
+        pull[places] += precisions[i] * (derivatives @ left[i])
+    coefficients, slopes = solver(gram, precisions.min())(pull), np.zeros_like(left)
+    for i, (places, rows, powers) in entries.items():
+        slopes[i] = coefficients[places] * powers @ columns[rows]
+    return coefficients, slopes

@@ -111,7 +111,9 @@ def tune(
     for _ in range(LENGTHS):
         count = int(np.clip(TRIAL_COST / cost(target, dynamics), *LENGTH_TRIAL))
         position, _, draws, report = run(target, dynamics, position, count, rng)
-        tried.append(Tuned(dynamics, draws[:, 0], slowness(draws[:, 0]), cost(target, dynamics)))
+        seeming = slowness(draws[:, 0])  # Few draws understate a great slowness.
+        slow = seeming * (1 + 10 * seeming / count)
+        tried.append(Tuned(dynamics, draws[:, 0], slow, cost(target, dynamics)))
         costs = [own.slowness * own.cost for own in tried]
         if tried[-1].slowness < BRISK or costs[-1] > 1.2 * min(costs):
             break
@@ -130,8 +132,7 @@ def slowness(draws: np.ndarray) -> float:
     both = (both - both.mean(axis=0)) / (both.std(axis=0) + 1e-300)
     suspects = np.argsort(-(both[2:] * (both[1:-1] + both[:-2])).sum(axis=0))[:6]
     heeded = np.where(suspects < draws.shape[1], 1.0, 0.7)
-    worst = max((heeded * len(draws) / effective_sizes(both[:, suspects])).max(), 1.0)
-    return worst * (1 + 10 * worst / len(draws))  # Few draws understate a great slowness.
+    return max((heeded * len(draws) / effective_sizes(both[:, suspects])).max(), 1.0)
 
 
 def _metric(positions: np.ndarray, gradients: np.ndarray, old: np.ndarray) -> np.ndarray:

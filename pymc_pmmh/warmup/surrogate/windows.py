@@ -76,48 +76,46 @@ def window(
     residual: Residual, t: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray,
     moves: int, directions: int, rng: np.random.Generator,
 ) -> Work[Window | None]:  # fmt: skip
-    """At least so many Metropolis moves, which adapt all of the dynamics but the metric.
+    """Kicked moves, which adapt all of the dynamics but the metric. None if they need too many.
 
-    A trajectory's kicks lie near one plane, and a fit needs them in many `directions`. Where kicks
-    are dense, short probes supply those, which is cheaper than more moves. The result is
-    None if the approximation is too rough to follow.
+    A trajectory's kicks lie near one plane, and a fit needs gradients in many `directions`. So
+    moves without kicks come between, which go as far as the surrogate can be trusted.
     """
     parameters, here, visited = residual.force.parameters, level_at(residual, t, position), []
-    if here.lp == -np.inf:
-        return None
     residual.anchor_here()
-    for number in range(moves + 3 * directions):
+
+    def judge(new: np.ndarray, log_ratio: float) -> float:
+        nonlocal position, here
+        gain = log_ratio + (there := level_at(residual, t, new)).lp - here.lp
+        if gain > -rng.standard_exponential():
+            position, here = new, there
+        return gain
+
+    for number in range(moves):
         pace = 1 / math.sqrt(1 + number / 3)
+        new, log_ratio, _, report = run(t, dynamics, position, 1, rng, residual)
+        # If the leapfrog steps were rejected, only a blow-up tells against the kicks.
+        agreement = KICKED_AGREEMENT * (report[0, 0] > 0.01)
+        if (new != position).any():
+            agreement = math.exp(-abs(judge(new, log_ratio)) / 2)
+        spacing = dynamics.spacing * math.exp(1.5 * pace * (agreement - KICKED_AGREEMENT))
+        if not here.lp > -np.inf or (kicks := dynamics.length / spacing) > MOST_KICKS:
+            return None
         unkicked = np.vstack([run(t, dynamics, position, 1, rng).report for _ in range(3)])
         dynamics = metric.adapted(dynamics, unkicked, pace / 2)
-        new, log_ratio, _, [[chance, _]] = run(t, dynamics, position, 1, rng, residual)
-        # If the leapfrog steps were rejected, only a blow-up tells against the kicks.
-        agreement = KICKED_AGREEMENT * (chance > 0.01)
-        if (new != position).any():
-            gain = log_ratio + (there := level_at(residual, t, new)).lp - here.lp
-            if gain > -rng.standard_exponential():
-                position, here = new, there
-            agreement, directions = math.exp(-abs(gain) / 2), directions - 1
-        spacing = dynamics.spacing * math.exp(1.5 * pace * (agreement - KICKED_AGREEMENT))
-        kicks = np.clip(dynamics.length / spacing, 0.25, MOST_KICKS)
-        dynamics = dynamics._replace(spacing=dynamics.length / kicks)
-        for _ in range(moves_with_hops(parameters) - 1):
-            strides = parameters.discrete * 5 * np.sqrt(1 + abs(position))
-            new, log_ratio = hop(position, strides, parameters, rng)
-            there = level_at(residual, t, new)
-            if log_ratio + there.lp - here.lp > -rng.standard_exponential():
-                position, here = new, there
-            yield
-        if kicks == MOST_KICKS and number > moves / 2:
-            return None
-        visited.append((position, here.standard, here.error))
+        dynamics = dynamics._replace(spacing=min(spacing, 2 * dynamics.length))
         short = dynamics._replace(length=dynamics.length * min(1, 2 / kicks))
-        for _ in range(min(int(2 * kicks), math.ceil(directions / max(moves - number, 1)))):
-            if ((new := run(t, short, position, 1, rng).position) != position).any():
-                directions -= level_at(residual, t, new).lp > -np.inf
+        for _ in range(math.ceil(directions / moves)):
+            judge(*run(t, short, position, 2 + 2 * (kicks < 2), rng)[:2])
+            yield
+        for _ in range(moves_with_hops(parameters) - 1):
+            judge(
+                *hop(
+                    position, parameters.discrete * 5 * (1 + abs(position)) ** 0.5, parameters, rng
+                )
+            )
             yield
         yield
-        if number >= moves and directions <= 0:
-            break
-    positions, levels, errors = map(np.array, zip(*visited[len(visited) // 4 :], strict=True))
+        visited.append((position, here.standard, here.error))
+    positions, levels, errors = map(np.array, zip(*visited[moves // 4 :], strict=True))
     return Window(positions, levels, errors, dynamics)
