@@ -92,18 +92,27 @@ def log_density(t: SurrogatePosterior, position: np.ndarray) -> float:
 
 @entry
 def differentiate_features(
-    t: SurrogatePosterior, standard: np.ndarray, features: np.ndarray, jacobian: np.ndarray
-) -> None:
-    """What `to_features` gives, and a row of the features' slopes for each coordinate."""
-    for i in range(len(standard)):
+    t: SurrogatePosterior, standard: np.ndarray, images: np.ndarray, found: np.ndarray,
+    jacobian: np.ndarray,
+) -> None:  # fmt: skip
+    """What `to_features` gives, and a row of its first slopes for each coordinate.
+
+    Coordinates that move only the one feature in `images` are all stepped at once, and first.
+    """
+    size, moved = len(standard), t.point[: jacobian.shape[1]]
+    for i in range(size):
         t.arguments[i] = standard[i]
-    call_vector(t.to_features, t.arguments, features)
-    for i in range(len(standard)):
-        t.arguments[i] += 1e-8 * (1.0 + abs(standard[i]))
-        call_vector(t.to_features, t.arguments, jacobian[i])
-        scale, t.arguments[i] = 1.0 / (t.arguments[i] - standard[i]), standard[i]
-        for j in range(jacobian.shape[1]):
-            jacobian[i, j] = (jacobian[i, j] - features[j]) * scale
+    call_vector(t.to_features, t.arguments, found)
+    for turn in range(-1, size):
+        if turn < 0 or images[turn] < 0:
+            for i in range(size):
+                is_stepped = images[i] >= 0 if turn < 0 else i == turn
+                t.arguments[i] = standard[i] + is_stepped * 1e-8 * (1.0 + abs(standard[i]))
+            call_vector(t.to_features, t.arguments, moved)
+            for i in range(size):
+                step = t.arguments[i] - standard[i]
+                for j in range(len(moved) if step else 0):
+                    jacobian[i, j] = (moved[j] - found[j]) / step * (turn >= 0 or j == images[i])
 
 
 def walk(t: SurrogatePosterior, position: np.ndarray, step: np.ndarray) -> tuple[np.ndarray, float]:

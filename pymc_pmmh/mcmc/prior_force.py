@@ -68,22 +68,22 @@ class PriorForce:
             v: pt.round(point[v]) for v, own in zip(values, typed, strict=True) if own is not v
         }
         standard, position, log_jacobian = dict(point), dict(point), pt.zeros(())
-        self.basis, self.images = np.eye(count), np.full(size, -1)
-        """Of the features, and for each coordinate of hierarchical effects its column in that."""
+        self.basis, self.is_standard = np.eye(count), np.zeros(size, bool)
+        self.images = np.full(size, -1)
+        """For each standard coordinate that moves only one feature, that feature."""
         for effects, basis in hierarchical_effects(parameters, values, natural, cut, exact, trial):
             value, span = effects.value, spans[effects.image]
             data = (self._flat[size + i * count :][span].reshape(value.type.shape) for i in (0, 1))
             mean, sd = substitute(effects.conditional(*data), point | whole)
             turned, back = point[value], mean + sd * point[value]
-            if basis is not None:
+            self.is_standard[own_spans[value]] = True
+            if basis is None:
+                self.images[own_spans[value]] = np.arange(count)[span]
+            else:
                 turned, back = turned @ basis, back @ basis.T
                 self.basis[span, span] = np.kron(np.eye(math.prod(value.type.shape[:-1])), basis)
             standard[value], position[value] = (turned - mean) / sd, back
             log_jacobian += pt.log(sd).sum()
-            self.images[own_spans[value]] = np.arange(count)[span]
-        self.is_standard = self.images >= 0
-        self.is_plain = self.is_standard & (np.diag(self.basis) == 1)[self.images]
-        """Which of those coordinates move one feature each."""
 
         self._natural, self._position = natural, position | whole
         log_density, self._features = self._of_values([pt.add(log_prior, *exact), _joined(cut)])

@@ -138,7 +138,11 @@ def test_standard_coordinates_have_an_inverse_and_the_right_jacobian(hierarchies
     target, t, x = hierarchies
     assert target.force.is_standard.sum() == 8 + 4 + 9
     jacobian, back = np.empty((len(x), len(t.point))), np.empty(len(x))
-    differentiate_features(t, x, t.point, jacobian)
+    at_once, found = np.empty((len(x), len(t.features))), np.empty(len(t.point))
+    differentiate_features(t, x, target.force.images, found, at_once)
+    differentiate_features(t, x, np.full(len(x), -1), found, jacobian)
+    np.testing.assert_allclose(at_once, jacobian[:, : len(t.features)], atol=1e-6)
+    standard_density(t, x)
     position_slopes = jacobian[:, len(t.features) : -1]
     assert np.linalg.slogdet(position_slopes)[1] == pytest.approx(t.point[-1], abs=1e-5)
     standardise(t, t.position.copy(), back)

@@ -92,7 +92,7 @@ class Tuned(NamedTuple):
 def cost(target: SurrogatePosterior, dynamics: Dynamics) -> float:
     """Of a trajectory without kicks, in rough nanoseconds."""
     size, s = len(target.position), target.surrogate
-    leapfrog = 2500 + 20 * size + 0.15 * (size**2 + len(s.centre) ** 2) + 3 * len(s.factors)
+    leapfrog = 2500 + 20 * size + 0.2 * (size**2 + len(s.centre) ** 2) + 3 * len(s.factors)
     return leapfrog * (1 + dynamics.length / dynamics.step)
 
 

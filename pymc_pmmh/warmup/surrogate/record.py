@@ -71,7 +71,7 @@ def evaluate(
 def features_and_slopes(force: PriorForce, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each position. A slope is that of a feature in its own hierarchical effect, or zero."""
     exact, features = exact_part(force), []
-    for position in np.vstack([positions, positions + force.is_plain]):
+    for position in np.vstack([positions, positions + (force.images >= 0)]):
         log_density(exact, position)
         features.append(exact.features.copy())
     here, there = np.split(np.array(features), 2)

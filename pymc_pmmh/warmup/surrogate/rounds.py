@@ -69,7 +69,7 @@ class Rounds(NamedTuple):
 
         Otherwise a round in the neck of a funnel would learn nothing of the way out.
         """
-        force, plain = self.force, self.force.is_plain
+        force, plain = self.force, self.force.images >= 0
         features, slopes = features_and_slopes(force, positions)
         precision = np.diag(surrogate.curvature[0]) * surrogate.scale**2
         lacking = np.minimum(self.probed**2, 0.25 / (precision + 1e-300)) - features.var(axis=0)

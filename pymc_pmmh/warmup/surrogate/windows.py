@@ -44,7 +44,9 @@ def points_seen(
     found, slopes = np.empty((len(kept), count + size)), arguments[kept, size + 2 * count :]
     jacobian = np.empty((size, count))
     for i, row in enumerate(kept):
-        differentiate_features(t, arguments[row, :size].copy(), found[i], jacobian)
+        differentiate_features(
+            t, arguments[row, :size].copy(), residual.force.images, found[i], jacobian
+        )
         jacobian /= (norms := np.sqrt(np.einsum("ij,ij->j", jacobian, jacobian)) + 1e-300)
         slopes[i] += solver(jacobian.T @ jacobian, 1e-12)(gradients[row] @ jacobian) / norms
     return Points(found[:, count:], found[:, :count], slopes, 1 / depths[kept].clip(1) ** 2)
