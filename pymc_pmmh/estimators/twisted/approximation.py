@@ -109,6 +109,8 @@ class GaussianApproximation:
         moments[..., SPREAD] = np.where(moments[..., SPREAD] > 0, moments[..., SPREAD], NOMINAL)
         moments[..., SCALE] = 1 / moments[..., SPREAD]
         self._varies = np.zeros_like(start.varies)
+        # Counts are taken as normal, with their own mean and variance.
+        parts = parts._replace(gaussians=parts.noises)
         settings = Settings(1, Method.TWISTED, replace(start, varies=self._varies))
         self._guide = TwistedFilter(parts, stencil_plan, settings)
         self._kinds = self._guide.kinds[0], self._guide.kinds[-1]

@@ -18,6 +18,7 @@ from pymc_pmmh.estimators.twisted.stencils import (
     REACH,
     SCALE,
     SPREAD,
+    WIDE,
     Fitting,
     Kind,
     of_noise,
@@ -26,7 +27,8 @@ from pymc_pmmh.estimators.twisted.stencils import (
 )
 from pymc_pmmh.numerics.elementary import exp, log
 from pymc_pmmh.numerics.matrices import add_multiple, fill
-from pymc_pmmh.numerics.native import VECTOR, entry, inline, pointer, shift, where
+from pymc_pmmh.numerics.native import VECTOR, entry, inline, pointer, shift, store, where
+from pymc_pmmh.numerics.resampling import exponentiate
 
 GAUSS_HERMITE = {1: 8, 2: 4, 3: 3}
 """The nodes along each axis of a product rule, by the number of axes."""
@@ -37,6 +39,7 @@ class Rule(NamedTuple):
 
     nodes: np.ndarray  # A row for each state and then each noise, in standard units.
     weights: np.ndarray
+    base: np.ndarray  # Each node's log weight before the model: see `_normalise`.
     is_product: bool
     before: np.ndarray  # The frame of the transition.
     after: np.ndarray  # That of the data.
@@ -53,10 +56,12 @@ def new_rule(size: int, states: int, noises: int, rows: int, coordinates: int) -
     else:
         nodes = REACH * np.c_[np.zeros(axes), np.eye(axes), -np.eye(axes)]
         weights = np.r_[1 - axes / 3, np.full(2 * axes, 1 / 6)]
-    weights = np.pad(weights, (0, padding := -len(weights) % VECTOR))
+    weights = np.pad(weights, (0, padding := -len(weights) % WIDE))
     frames = (np.zeros((height, len(weights))) for height in (rows, rows, 3 * coordinates + 1))
     nodes = np.ascontiguousarray(np.pad(nodes, [(size - states, 0), (0, padding)]))
-    return Rule(nodes, weights, is_product, *frames)
+    with np.errstate(divide="ignore"):
+        base = (nodes[size:] ** 2).sum(axis=0) / 2 + (np.log(weights) if is_product else 0)
+    return Rule(nodes, weights, base, is_product, *frames)
 
 
 @inline
@@ -66,6 +71,19 @@ def _predict(kind: Kind, out: Any, u: Any, m: Any, d: int, width: int) -> None:
     for n in range(kind.state_slopes):
         i, c = of_state(kind, n, d)
         add_multiple(shift(m, i * width), out[kind.at.slopes + n], shift(u, c * width), width)
+
+
+@inline
+def _combine(out: Any, law: Any, nodes: Any, terms: int, width: int) -> None:
+    """A mean plus multiples of the first rows of the nodes."""
+    if terms > 2:
+        fill(out, law[0], width)
+        for c in range(terms):
+            add_multiple(out, law[1 + c], shift(nodes, c * width), width)
+        return
+    mean, first, second = law[0], law[1], law[2] * (terms - 1)
+    for n in range(width):
+        out[n] = mean + first * nodes[n] + second * nodes[(terms - 1) * width + n]
 
 
 @inline
@@ -100,8 +118,16 @@ def _length(row: Any, width: int) -> float:
 def _add_twist(
     kind: Kind, out: Any, rule: Rule, sign: float, log_weights: Any, d: int, width: int
 ) -> None:
-    """Add or subtract a step's log ψ at the coordinates before it, and leave its slope in m."""
+    """Add or subtract a step's log ψ at the coordinates before it, and keep its slope in m."""
     u, m, slope = pointer(rule.work), pointer(rule.work[d]), pointer(rule.work[2 * d])
+    if d == 1:  # In one loop, which is twice as fast.
+        A, gap = out[kind.at.slopes] * kind.state_slopes, out[kind.at.gap]
+        q, Q = out[kind.at.q], out[kind.at.Q]
+        for n in range(width):
+            ahead = A * u[n] + gap
+            slope[n] = q - 2 * Q * ahead
+            log_weights[n] += sign * (q - Q * ahead) * ahead
+        return
     _predict(kind, out, u, m, d, width)
     for i in range(d):
         for n in range(width):
@@ -118,27 +144,24 @@ def _add_twist(
 
 
 @inline
-def _normalise(rule: Rule, log_weights: Any, out: Any, width: int) -> float:
-    """The nodes' weights, and the log of the step's factor.
+def _normalise(rule: Rule, log_weights: np.ndarray, out: np.ndarray) -> tuple[float, float]:
+    """Put the nodes' weights in `out`. Return a and b, such that the step's factor is exp(a) b.
 
     A product rule corrects the guide's law by the ratio of the model's density to it. The other
     rule has a negative weight, so it averages the log of that ratio, as a variational bound does.
     """
-    total, top = 0.0, -np.inf
     if not rule.is_product:
-        for n in range(width):
+        total = 0.0
+        for n in range(len(out)):
             out[n] = rule.weights[n]
             total += out[n] * log_weights[n]
-        return total
-    for n in range(width):
-        top = where(log_weights[n] > top, log_weights[n], top)
-    for n in range(width):
-        out[n] = rule.weights[n] * where(log_weights[n] > -np.inf, exp(log_weights[n] - top), 0.0)
-    for n in range(width):
-        total += out[n]
-    for n in range(width):
+        return total, 1.0
+    for n in range(len(out)):
+        log_weights[n] = where(log_weights[n] > -np.inf, log_weights[n], -np.inf)
+    top, total, _ = exponentiate(log_weights, out)
+    for n in range(len(out)):
         out[n] *= 1.0 / total
-    return top + log(total)
+    return top, total
 
 
 @cache
@@ -205,6 +228,7 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
         function after it, with its noise held (Fisher's identity).
         """
         d, size, total = coordinates or len(f.rows), coordinates or f.plan.size, 0.0
+        factor = 1.0  # Of the likelihood, whose log has yet to join the total.
         predicted = f.probes.shape[1] - d  # These rows also hold the coordinates' adjoints.
         for unit in range(len(f.plan.first_step) - 1):
             first, last = f.plan.first_step[unit], f.plan.first_step[unit + 1]
@@ -213,13 +237,11 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
                 rule, law = rules[0] if step == first else rules[1], laws[step]
                 before, after, width = rule.before, rule.after, len(rule.weights)
                 u, log_weights = pointer(rule.work), pointer(rule.work[3 * d])
-                height = 1.0
-                fill(log_weights, 0.0, width)
+                store(pointer(rule.base), log_weights, width)
                 for i in range(size * (step == first), size + kind.noises):
                     row = shift(u, i * width) if i < size else pointer(before[i + 1])
-                    fill(row, law[i, 0], width)
-                    for c in range(size + kind.noises if i >= size else i + 1):
-                        add_multiple(row, law[i, 1 + c], pointer(rule.nodes[c]), width)
+                    terms = size + kind.noises if i >= size else i + 1
+                    _combine(row, pointer(law[i]), pointer(rule.nodes), terms, width)
                     if i < size:
                         old, state = f.reference[step - 1, i], pointer(before[i])
                         for n in range(width):
@@ -227,9 +249,9 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
                         for n in range(width * f.logged[i]):
                             state[n] = exp(state[n])
                     else:
-                        height, white = height * law[i, 1 + i], pointer(rule.nodes[i])
+                        factor *= law[i, 1 + i]
                         for n in range(width):
-                            log_weights[n] += 0.5 * (white[n] * white[n] - row[n] * row[n])
+                            log_weights[n] -= 0.5 * row[n] * row[n]
                 if step > first:
                     _add_twist(kind, out, rule, -1.0, log_weights, d, width)
 
@@ -246,16 +268,21 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
                 weights, slopes = pointer(after[size]), pointer(after[predicted])
                 fill(weights, 0.0, width), fill(slopes, 0.0, d * width)
                 run_stage(f.plan, f.env, step, WEIGH, after, 0)
-                add_multiple(log_weights, 1.0, weights, width)
+                for n in range(width):
+                    log_weights[n] += weights[n]
                 if step + 1 < last:
                     kind, out = step_at(kinds, unit, step + 1, first, d, noises)
                     _add_twist(kind, out, rule, 1.0, log_weights, d, width)
                     for n in range(kind.state_slopes):
                         i, c = of_state(kind, n, d)
-                        factor = out[kind.at.slopes + n] * f.reference[step, c, SCALE]
+                        pull = out[kind.at.slopes + n] * f.reference[step, c, SCALE]
                         slope = pointer(rule.work[2 * d + i])
-                        add_multiple(shift(slopes, c * width), factor, slope, width)
-                total += _normalise(rule, log_weights, weights, width) + log(height)
+                        for node in range(width):
+                            slopes[c * width + node] += pull * slope[node]
+                top, mass = _normalise(rule, rule.work[3 * d], after[size])
+                total, factor = total + top, factor * mass
+                if not 1e-50 < factor < 1e50:
+                    total, factor = total + log(factor), 1.0
 
                 for i in range(d):
                     own, state = shift(slopes, i * width), pointer(after[f.rows[i]])
@@ -264,11 +291,9 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
                     for n in range(width * f.logged[i]):
                         own[n] /= state[n]
                 run_stage(adjoints, env, step, WEIGH, after, 0)
-                seeds = pointer(before[predicted])
-                for n in range(d * width):
-                    seeds[n] = slopes[n]
+                store(slopes, pointer(before[predicted]), d * width)
                 run_stage(adjoints, env, step, PROPAGATE, before, 0)
-        return total
+        return total + log(factor)
 
     return smooth, integrate
 
