@@ -21,6 +21,7 @@ from pymc_pmmh.estimators.protocol import (
 )
 from pymc_pmmh.estimators.shares import shared
 from pymc_pmmh.estimators.twisted.method import Twisted
+from pymc_pmmh.estimators.twisted.transitions import count_sites
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.model.parameters import Parameters
 from pymc_pmmh.model.state import State
@@ -83,10 +84,17 @@ class Filter:
 
     @cached_property
     def derivatives(self) -> Derivatives | None:
-        system = self._system
-        has_user_guide = any(own.has_user_guide for own in system.layout.latents)
-        if has_user_guide or any(own.other_draws for own in system.steerable):
+        system, layout = self._system, self._system.layout
+        if any(own.has_user_guide for own in layout.latents):
             return None
+        for own in system.steerable:
+            # The counts of a group, or of a chain with few states, are too few to be near normal.
+            if own.other_draws and (
+                own.other_draws > len(count_sites(own))
+                or not layout.is_process
+                or self.methods[0].is_exact
+            ):
+                return None
         try:
             twisted = self._algorithms.get(Method.TWISTED)
             return (twisted if isinstance(twisted, Twisted) else Twisted(system)).derivatives()

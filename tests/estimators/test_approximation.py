@@ -7,7 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
-from truth import kalman, quadrature
+from truth import forward, kalman, quadrature
 
 from pymc_pmmh import MarkovProcess
 from pymc_pmmh.estimators.likelihood import Likelihood
@@ -95,6 +95,23 @@ def positive_groups(a):
     return lambda a: integrated(stats.lognorm(a[1], scale=np.exp(a[0])), lambda z: z + a[2])
 
 
+def herd(a):
+    """Counts that survive and arrive."""
+    y, n = np.array([31, 24, 20, 27, 18, 22]), np.arange(200)
+    x = MarkovProcess(
+        "x", pm.Poisson.dist(50), lambda x: pm.Binomial.dist(x, a[0]) + pm.Poisson.dist(20 * a[1]),
+        shape=6,
+    )  # fmt: skip
+    pm.Poisson("y", a[2] * x, observed=y)
+
+    def exact(a):
+        arrivals = stats.poisson.pmf(n - n[:, None], 20 * a[1])
+        moves = stats.binom.pmf(n, n[:, None], a[0]) @ arrivals
+        return forward(stats.poisson.pmf(n, 50), moves, stats.poisson.pmf(y[:, None], a[2] * n))
+
+    return exact
+
+
 @cache
 def built(build):
     with pm.Model(coords={"series": range(2), "time": range(12)}) as model:
@@ -110,7 +127,7 @@ def slopes(function, theta):
 @pytest.mark.parametrize(
     ("build", "error"),
     [(own, 1e-6) for own in (panel, substeps, trend, lags)]
-    + [(groups, 0.02), (positive_groups, 0.02)],
+    + [(groups, 0.02), (positive_groups, 0.02), (herd, 0.1)],
 )
 def test_the_value_and_the_gradient(build, error):
     estimator, exact = built(build)
@@ -142,6 +159,13 @@ def test_an_evaluation_that_failed_does_not_become_the_anchor():
     approximation.evaluate(np.full(3, np.nan))
     approximation.anchor_here()
     assert approximation.evaluate(ANCHOR)[0] == pytest.approx(exact(ANCHOR), abs=0.02)
+
+
+def test_a_regime_has_no_approximation():
+    with pm.Model() as model:
+        x = MarkovProcess("x", normal(), lambda x: normal(x * pm.Bernoulli.dist(0.9)), shape=12)
+        pm.Normal("y", x, observed=Y[0])
+    assert Likelihood(model, guide="auto").estimators[0].derivatives is None
 
 
 def chaos(a):

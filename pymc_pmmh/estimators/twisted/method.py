@@ -69,7 +69,7 @@ class Twisted:
         return Settings(particles, Method.TWISTED, reference) if reference else None
 
     def derivatives(self) -> Derivatives:
-        """For a system whose only draws are normal."""
+        """For a system whose draws are normal, or are counts, which it takes as normal."""
         adjoints = compile_adjoints(self.parts, *self._expressions)
         at = partial(approximation_at, self.parts, self._stencil_plan, adjoints, self._logged)
         tables = list(self.parts.program.environment.tables)
