@@ -32,6 +32,11 @@ from pymc_pmmh.numerics.resampling import exponentiate
 
 GAUSS_HERMITE = {1: 8, 2: 4, 3: 3}
 """The nodes along each axis of a product rule, by the number of axes."""
+JOINT_SHARE = 0.25
+"""Of the marginal sds that a stencil spans, if data read several coordinates at once.
+
+Across whole ones its errors can outweigh the flattest direction, and the fit then runs away.
+"""
 
 
 class Rule(NamedTuple):
@@ -180,7 +185,7 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
         """
         d, size = coordinates or len(f.rows), coordinates or f.plan.size
         width, u = columns or laws.shape[2], pointer(work)
-        total = count = 0.0
+        total, count, share = 0.0, 0.0, JOINT_SHARE if len(f.pairs) else 1.0
         for unit in range(len(f.plan.first_step) - 1):
             first = f.plan.first_step[unit]
             for step in range(first, f.plan.first_step[unit + 1]):
@@ -207,10 +212,11 @@ def passes(coordinates: int, noises: int) -> tuple[Any, Any]:
                     add_multiple(shift(u, i * width), out[at.slopes + n], e, width)
                 for i in range(d):
                     old, own = f.reference[step, i], shift(u, i * width)
-                    ratio, mean = _length(own, width), old[MEAN] + old[SPREAD] * own[0]
+                    ratio, mean = share * _length(own, width), old[MEAN] + old[SPREAD] * own[0]
                     spread = old[SPREAD] * ratio
                     if spread > 1e-12 * abs(mean):
-                        total, count = total + own[0] * own[0] + abs(ratio * ratio - 1), count + 1
+                        total += (share * own[0]) ** 2 + abs(ratio * ratio - 1) * share**2
+                        count += 1
                     else:  # A value that is certain at this θ may differ at another.
                         spread = NOMINAL * (1.0 if f.logged[i] or mean == 0.0 else abs(mean))
                     new[step, i, MEAN], new[step, i, SPREAD] = mean, spread
