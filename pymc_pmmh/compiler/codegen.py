@@ -17,6 +17,9 @@ from pymc_pmmh.compiler.rolling import Loops, Statement, copy_order, indent, is_
 from pymc_pmmh.numerics import crew, draws, elementary, jumps, native, random, resampling, special
 from pymc_pmmh.numerics.native import LANES, VECTOR
 
+type Outputs = Mapping[int, Expr]
+"""What a kernel writes to each row of the frame."""
+
 MAX_OPERATIONS = 20_000
 MAX_VALUES = 4_000
 """That one particle holds at a time."""
@@ -80,7 +83,7 @@ def compile_source(source: str | Callable[..., None]) -> Any:
     return native.c_function(namespace["kernel"], native.KERNEL)
 
 
-def write_kernel(outputs: Mapping[int, Expr], label: str, into: str = "frame") -> Kernel:
+def write_kernel(outputs: Outputs, label: str, into: str = "frame") -> Kernel:
     """A kernel that writes each expression to its row of `frame`, or to its entry of `env`."""
     if into == "frame":  # A row that keeps its value needs no code.
         outputs = {row: e for row, e in outputs.items() if e.key != load("frame", row).key}
@@ -192,7 +195,7 @@ class _Writer:
                 like.setdefault(move.shape, []).append(self.passage(move, target, into))
         return [passage for passages in like.values() for passage in passages]
 
-    def source(self, outputs: Mapping[int, Expr], into: str) -> str:
+    def source(self, outputs: Outputs, into: str) -> str:
         named = self.named(outputs)
         lines = [self.assignment(n) for n in named if n.level < Level.PARTICLE]
         inner = [node for node in named if node.level == Level.PARTICLE]
@@ -220,7 +223,7 @@ class _Writer:
         move = self.loops.moves.get(expr.key)
         return [own for own in move.inputs if not self.loops.has_row(own)] if move else [expr]
 
-    def named(self, outputs: Mapping[int, Expr]) -> list[Expr]:
+    def named(self, outputs: Outputs) -> list[Expr]:
         """The blocks, and the nodes of the straight-line code."""
         inputs = [node for own in self.loops.statements.values() for node in own.inputs]
         inputs = [node for node in inputs if not self.loops.has_row(node)]
@@ -235,7 +238,7 @@ class _Writer:
         self.stack_rows += rows
         return (self.stack_rows - rows) * self.lanes
 
-    def particle_lines(self, inner: list[Expr], outputs: Mapping[int, Expr]) -> list[str]:
+    def particle_lines(self, inner: list[Expr], outputs: Outputs) -> list[str]:
         for node in inner:
             for arg in self.reads(node):
                 needed_in = self.stage[node.key] - (node.op in BLOCKS)

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_pmmh.compiler.codegen import write_kernel
+from pymc_pmmh.compiler.codegen import Outputs, write_kernel
 from pymc_pmmh.compiler.environment import Environment
 from pymc_pmmh.compiler.expressions import Expr, Level, load, transform
-from pymc_pmmh.compiler.sharing import Outputs, made_alike
+from pymc_pmmh.compiler.sharing import made_alike
 from pymc_pmmh.numerics.native import call, entry
 from pymc_pmmh.numerics.threads import listen
 

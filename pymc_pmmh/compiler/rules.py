@@ -36,7 +36,7 @@ from pymc_pmmh.compiler.scalar_ops import in_dtype, scalar_op
 from pymc_pmmh.compiler.scalariser import Flat, Scalariser
 from pymc_pmmh.process.graphs import core_op
 
-type Rule = Callable[[Scalariser, Apply, Flat], Expr | None]
+type OpRule = Callable[[Scalariser, Apply, Flat], Expr | None]
 
 MAX_KNOTS = 200
 """The longest sorted array that is searched by comparing with all of it."""
@@ -215,7 +215,7 @@ def _convolve(s: Scalariser, node: Apply, flat: Flat) -> Expr:
     return in_dtype(fold("add", terms), node)
 
 
-BATCHED_RULES: dict[Any, Rule] = {
+BATCHED_RULES: dict[Any, OpRule] = {
     Dot: linalg.product,
     tuple(linalg.UNROLLED): linalg.unrolled,
     SolveBase: linalg.solve,
@@ -223,7 +223,7 @@ BATCHED_RULES: dict[Any, Rule] = {
     Convolve1d: _convolve,
 }
 """These also serve a `Blockwise` of the Op."""
-RULES: dict[Any, Rule] = {
+RULES: dict[Any, OpRule] = {
     Elemwise: _elemwise,
     basic.Alloc: lambda s, node, flat: _broadcast(s, node, node.inputs[0], flat),
     (basic.Join, basic.MakeVector): _join,

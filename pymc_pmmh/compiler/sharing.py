@@ -4,14 +4,12 @@ The constants in which they differ become columns. Their source is then equal, a
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
+from pymc_pmmh.compiler.codegen import Outputs
 from pymc_pmmh.compiler.expressions import Expr, Level, ordered
-
-type Outputs = Mapping[int, Expr]
-"""What a kernel writes to each row of the frame."""
 
 SEVERAL = 4
 """The fewest like kernels that share their code. Fewer keep the constants, which LLVM can fold."""

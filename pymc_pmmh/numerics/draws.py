@@ -18,6 +18,7 @@ from pymc_pmmh.numerics.native import (
     VECTOR,
     from_bits,
     inline,
+    padded,
     routine,
     stack,
     stack_array,
@@ -124,11 +125,6 @@ def _attempt(kind: int, a: float, b: float, u: float, v: float, thorough: bool) 
 
 
 @inline
-def _padded(count: int) -> int:
-    return (count + VECTOR - 1) & -VECTOR
-
-
-@inline
 def _randomise(kind: int, u: np.ndarray, v: np.ndarray, key: int) -> None:
     """The two random numbers of an attempt, for each entry of u."""
     if kind == GAMMA:
@@ -163,16 +159,16 @@ def _rejection(kind: int) -> Any:
             j = np.uint64(to_bits(lane[i]))
             a[i], b[i], u[i], v[i] = first[j], second[j], u[j], v[j]
         while pending:
-            for i in range(pending, _padded(pending)):
+            for i in range(pending, padded(pending)):
                 a[i], b[i] = a[0], b[0]
-            for i in range(_padded(pending)):
+            for i in range(padded(pending)):
                 tried[i] = _attempt(kind, a[i], b[i], u[i], v[i], True)
             count, pending, key = pending, 0, split(key, -2)
             for i in range(count):
                 out[to_bits(lane[i])] = tried[i]
                 lane[pending], a[pending], b[pending] = lane[i], a[i], b[i]
                 pending += tried[i] == PENDING
-            _randomise(kind, u[: _padded(pending)], v, key)
+            _randomise(kind, u[: padded(pending)], v, key)
 
     return fill_pending
 

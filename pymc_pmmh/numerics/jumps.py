@@ -16,6 +16,7 @@ from pymc_pmmh.numerics.native import (
     call_python,
     inline,
     integers,
+    padded,
     routine,
     shift,
     stack,
@@ -53,16 +54,16 @@ def _retire(
 @routine
 def _narrow(frame: Any, width: int, rows: int, places: Any, kept: Any, count: int) -> int:
     """Keep only some columns, padded with copies of the first, and return the new width."""
-    padded = (count + VECTOR - 1) & -VECTOR
+    narrow = padded(count)
     for row in range(rows):
-        old, new = shift(frame, row * width), shift(frame, row * padded)
+        old, new = shift(frame, row * width), shift(frame, row * narrow)
         for k in range(count):
             new[k] = old[kept[k]]
-        for k in range(count, padded):
+        for k in range(count, narrow):
             new[k] = new[0]
     for k in range(count):
         places[k] = places[kept[k]]
-    return padded
+    return narrow
 
 
 @routine

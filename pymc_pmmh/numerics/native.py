@@ -365,6 +365,12 @@ def _splat(builder: Any, value: Any) -> Any:
 
 
 @inline
+def padded(count: int) -> int:
+    """Rounded up to whole vectors."""
+    return (count + VECTOR - 1) & -VECTOR
+
+
+@inline
 def store(values: Any, out: Any, count: int) -> None:
     """Copy whole vectors: a vector load that follows scalar stores has to wait for them."""
     for i in range(0, count, VECTOR):

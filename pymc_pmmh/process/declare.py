@@ -23,7 +23,7 @@ from pymc_pmmh.process.schedule import (
     new_clock,
 )
 from pymc_pmmh.process.tracing import Keys, States, as_state, call_with_clock, trace_step
-from pymc_pmmh.process.values import Values
+from pymc_pmmh.process.values import Values, shape_of
 
 type Dims = str | Sequence[str] | None
 
@@ -120,7 +120,7 @@ def MarkovProcess(
         own_lengths = [[model.dim_lengths.get(dim) for dim in own] for own in own_dims]
     if taken := [n for n in names if model.name_for(n) in model.named_vars]:
         raise ValueError(f"The model already has a variable named '{taken[0]}'.")
-    inits = [_read_init(*args, clock) for args in zip(names, inits, own_lengths, strict=True)]
+    inits = [_read_init(*args) for args in zip(names, inits, own_lengths, strict=True)]
     states, inits, step = _read_transition(name, transition, keys, inits, clock)
 
     process = Dynamics(
@@ -132,7 +132,9 @@ def MarkovProcess(
     for path, path_name, own, state in zip(paths, names, own_dims, states, strict=True):
         path_dims = (*dims[:leading], *own)
         path_dims += tuple(f"{path_name}_dim_{i}" for i in range(len(path_dims), path.ndim))
-        for dim, size in zip(path_dims, (*_shape(grid)[-leading:], *state.type.shape), strict=True):
+        for dim, size in zip(
+            path_dims, (*shape_of(grid)[-leading:], *state.type.shape), strict=True
+        ):
             if dims and dim not in model.dim_lengths:
                 model.add_coord(dim, length=size)
         model.register_rv(path, path_name, dims=path_dims if dims else None)
@@ -143,12 +145,6 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
     return tuple(value) if isinstance(value, list | tuple | set) else (value,)
-
-
-def _shape(variable: Variable, placeholders: Sequence[Variable] = ()) -> tuple[int, ...]:
-    """The shape that a variable has with the model's present data."""
-    zeros = {v: np.zeros(v.type.shape, v.dtype) for v in placeholders}
-    return Values(zeros).shape(variable)
 
 
 def _size(length: Any) -> int:
@@ -209,10 +205,10 @@ def _read_times(
     return grid, start
 
 
-def _read_init(name: str, init: Any, lengths: Sequence[Any], clock: Clock) -> Variable:
+def _read_init(name: str, init: Any, lengths: Sequence[Any]) -> Variable:
     """Check one state's initial value against its dims, and give it a static shape."""
     init = as_state(init, f"`init` of '{name}' must be")
-    found = _shape(init, clock)
+    found = shape_of(init)
     if not lengths or (None in lengths and len(lengths) == len(found)):
         return pt.specify_shape(init, found)
     wanted = tuple(None if n is None else _size(n) for n in lengths)
@@ -244,7 +240,7 @@ def _read_transition(
             break
         dtypes = needed  # An integer start has turned out to be a real state: trace it as one.
     for key, state, output in zip(keys or [name], states, step, strict=True):
-        if (found := _shape(output, [*states, *clock])) != state.type.shape:
+        if (found := shape_of(output)) != state.type.shape:
             raise ValueError(
                 f"{label} returns shape {found} for '{key}', whose `init` has shape "
                 f"{state.type.shape}."

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
@@ -13,7 +12,7 @@ from pymc_pmmh.numerics.pytensor_internals import serial_number
 from pymc_pmmh.process.graphs import draws_in, substitute
 from pymc_pmmh.process.jumps import jump
 from pymc_pmmh.process.tracing import States, as_state, call_with_clock
-from pymc_pmmh.process.values import Values
+from pymc_pmmh.process.values import Values, shape_of
 
 type Parts = dict[str | None, Variable]
 """States, or changes to them, by name. An unnamed state is under None."""
@@ -61,7 +60,7 @@ def gillespie(
     x = vars(x) if isinstance(x, States) else x
     given = x if isinstance(x, Mapping) else {None: x}
     start = {key: as_state(value, "`x` of `gillespie` must be") for key, value in given.items()}
-    current = {key: pt.tensor(dtype=v.dtype, shape=_shape(v)) for key, v in start.items()}
+    current = {key: pt.tensor(dtype=v.dtype, shape=shape_of(v)) for key, v in start.items()}
     rates, changes = _trace(events, current)
     while fractional := [
         key
@@ -127,17 +126,12 @@ def _read_change(change: Any, current: Parts) -> Parts:
         raise ValueError(f"Each change in {LABEL} must be {wanted}, not {change!r}.")
     parts = {key: as_state(value, f"A change in {LABEL} must be") for key, value in named.items()}
     for key, value in parts.items():
-        if (found := _shape(value)) != current[key].type.shape:
+        if (found := shape_of(value)) != current[key].type.shape:
             raise ValueError(
                 f"{LABEL} has a change of shape {found} for {repr(key) if key else 'the state'}, "
                 f"whose shape is {current[key].type.shape}. Give the change to every element."
             )
     return parts
-
-
-def _shape(variable: Variable) -> tuple[int, ...]:
-    roots = (v for v in graph_inputs([variable]) if not isinstance(v, Constant | SharedVariable))
-    return Values({v: np.zeros(v.type.shape, v.dtype) for v in roots}).shape(variable)
 
 
 def _is_whole(change: Variable) -> bool:

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.random.op import RandomVariable
@@ -71,3 +71,9 @@ class Values:
             shapes = op.infer_shape(node, [np.shape(value) for value in inputs])
             return [np.full([int(self[pt.as_tensor(n)]) for n in s], np.nan) for s in shapes]
         return [storage[v][0] for v in node.outputs]
+
+
+def shape_of(variable: Variable) -> tuple[int, ...]:
+    """With the model's present data, and zeros for the placeholders of the state and the clock."""
+    roots = (v for v in graph_inputs([variable]) if not isinstance(v, Constant | SharedVariable))
+    return Values({v: np.zeros(v.type.shape, v.dtype) for v in roots}).shape(variable)
