@@ -17,27 +17,38 @@ import pymc_pmmh
 from pymc_pmmh.estimators.likelihood import Likelihood
 
 POINT = {"mu": -1.0, "rho_unit": 0.985, "sigma": 0.18}
-FIRST_DRAW = """
+SCRIPT = """
 import time
 start = time.perf_counter()
-import pymc as pm, models, pymc_pmmh
+import pymc as pm, models, pymc_pmmh, wide
 
-def stop(trace, draw):
+def stop(trace=None, draw=None):
     print(time.perf_counter() - start)
     raise SystemExit
 
-with models.volatility(models.simulated_returns()):
-    pm.sample(step=pymc_pmmh.PMMH(), chains=1, callback=stop, quiet=True)
+with {model}:
+    {call}
+stop()
 """
+VOLATILITY = "models.volatility(models.simulated_returns())"
+FIRST_DRAW = "pm.sample(step=pymc_pmmh.PMMH(), chains=1, callback=stop, quiet=True)"
+PRIOR = "pm.sample_prior_predictive(100)"
+STARTS = {
+    "the first draw of volatility": (VOLATILITY, FIRST_DRAW),
+    "the first draw of regression": ("wide.regression()[0]", FIRST_DRAW),
+    "the prior predictive of volatility": (VOLATILITY, PRIOR),
+    "the prior predictive of influenza": ("models.flu()", PRIOR),
+}
 
 
 def start_up():
-    with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
-        for state in ("cold", "warm"):
-            command = [sys.executable, "-c", FIRST_DRAW]
-            seconds = float(subprocess.check_output(command, env=env, cwd=Path(__file__).parent))
-            print(f"import to first draw, {state} cache: {seconds:.1f} s of wall time", flush=True)
+    for name, (model, call) in STARTS.items():
+        command = [sys.executable, "-c", SCRIPT.format(model=model, call=call)]
+        with tempfile.TemporaryDirectory() as cache:
+            flags = {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
+            options = {"env": os.environ | flags, "cwd": Path(__file__).parent}
+            cold, warm = (float(subprocess.check_output(command, **options)) for _ in range(2))
+        print(f"import to {name}: {cold:.1f} s of wall time cold, {warm:.1f} s warm", flush=True)
 
 
 def panel(units, length, own=False):
