@@ -95,6 +95,7 @@ class Likelihood:
         smooth = [e.is_smooth for e in self.estimators for _ in range(e.units)]
         self.is_smooth = np.array(smooth, bool)
         self._thread = threading.local()
+        self._guided: tuple[Any, Tuning] = None, ()
 
     def workspace(self, number: int, settings: Settings) -> Workspace:
         """This thread's workspace for an estimator. It is kept until the settings change."""
@@ -108,8 +109,11 @@ class Likelihood:
         return (Settings(particles),) * len(self.estimators)
 
     def guided_at(self, theta: np.ndarray, particles: int) -> Tuning:
-        """Settings for each estimator's best method at θ."""
-        return tuple(best_at(estimator, theta, particles) for estimator in self.estimators)
+        """Settings for each estimator's best method at θ. All chains ask for the same."""
+        if (found := self._guided)[0] != (key := (theta.tobytes(), particles)):
+            found = key, tuple(best_at(own, theta, particles) for own in self.estimators)
+            self._guided = found
+        return found[1]
 
     def new_seeds(self, rng: np.random.Generator) -> np.ndarray:
         # Several times faster than `rng.integers`, which shows in a move that takes 100 µs.
