@@ -186,7 +186,8 @@ class PMMH(BlockedStep):
         if self._earlier is not None:
             own = self._earlier.isel(chain=self._number % self._earlier.sizes["chain"])
             earlier = earlier_positions(own, target.parameters, self.rng)
-        chain = TuningChain(target, start, options, self.rng)
+        hint = None if earlier is None else earlier[-1]
+        chain = TuningChain(target, start, options, self.rng, hint)
         warm_up = WarmUp(chain, self._tune_draws * self.tune, earlier)
         return Chain(target, points, chain.state, warm_up.sampler, warm_up)
 

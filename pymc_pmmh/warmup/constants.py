@@ -19,6 +19,12 @@ START_CANDIDATES = 6
 """The start is the best of this many, which keeps chains apart but out of hopeless places."""
 START_PARTICLES = 128, 8192
 """At first and at most. Exact counts can need thousands even at the best θ."""
+START_POINTS, START_DOUBLING = 16, 10
+"""The count for independent groups, which need fewer, and the attempts after which it doubles."""
+START_REACH = 256
+"""How far the last attempts may lie from the start, in the unconstrained space."""
+JITTERS, JITTER_LOSS = 4.0 ** -np.arange(8), 100
+"""The widths to try, from PyMC's own down, until one loses less than this in log posterior."""
 
 # The particles
 
@@ -28,20 +34,51 @@ SEARCH_PARTICLES = 512
 """Far from the posterior no count would tame the noise, and the slope is steep enough without."""
 RIVAL_PARTICLES = 256
 """With which the bootstrap filter is tried against a guide that is in use."""
+SPARE_COST, SPARE_FACTOR = 100_000, 3
+"""Rough nanoseconds of further particles, up to this factor, for a move that alone makes a draw.
+Warm-up and PyMC cost several times that for each draw, and less noise makes it worth more."""
+QUIET_GUIDE = 4
+"""The variance, times the particles, under which a search begins with the start's guide."""
 MOVE_OVERHEAD = 120_000
 """Rough nanoseconds that a move costs beside its filters, its share of storing a draw included."""
 NOISE_POINTS = 8, 24
 """The fewest and the most at which noise is measured. A longer warm-up can afford more."""
 
+# The search
+
+FIRST_AXIS = 0.3
+"""The first guess at every sd. One too small costs less than one too large."""
+DAMPING, AXIS_FACTORS = 0.4, (0.025, 4.0)
+"""The power of the misfit in curvature that rescales an axis, under ½ for noise, and the bounds."""
+AT_WALL = 0.2, 0.7
+"""The factor for an axis that meets Ẑ = 0: if its other end is low too, and if not."""
+ZERO_NOISE = 10
+"""The noise that an estimate of zero stands for, where another at the same θ was positive."""
+DARING = 0.5
+"""The log prior that a line search may give up. It doubles with each round, since early on one
+parameter would go to any length to make up for the others."""
+CLIFF = 12
+"""A drop of so many times the median is no part of a quadratic: there a guide has failed."""
+CURVED, CURVATURES = 0.1, (0.04, 100)
+"""In units of the axes, the curvature that shows a top, and bounds on what one cloud can tell."""
+BACKTRACKING = 1, 0.3, 0.1
+"""The parts of a Newton step to try."""
+LENIENCE, NOISY = 0.4, 3
+"""How much noise matters to a search, beside a chain, and the noise at which it tunes again."""
+CALM_ROUNDS, SETTLED_SHARE = (6, 2), 0.7
+"""Rounds without gain that end a search, unless and if this share of blocks have their scales."""
+
 # The peaks
 
 MOST_SEARCHES = 6
 """A mixture has room for this many peaks."""
-RAY = 2.5 * 1.5 ** np.arange(16)
+RAY = 2.5 * 1.5 ** np.arange(20)
 """The sds from a peak at which to look for others. With wider gaps a ray can step over one."""
 FAR_STARTS, FAR = 4, 3.5
 """How many rays go through jittered starts, for peaks that differ in several coordinates, and
 how wide that jitter is."""
+ZOOM = (RAY[1] / RAY[0]) ** np.outer(0.5 ** np.arange(1, 6), [1, -1]).ravel()
+"""Ever smaller steps along a ray, from its best point beyond a valley. A mode there can be thin."""
 DEEPEST = 40
 """How far below a peak a point beyond a valley may be. Lower ones are mostly noise."""
 NEGLIGIBLE = 12
@@ -49,25 +86,34 @@ NEGLIGIBLE = 12
 
 # The mixture, for a few parameters
 
+FIRST_BATCH, FEWEST_BATCHES = 30, 3
+"""A batch has so many estimates for each parameter and two more, or that part of the pool."""
+FIT_DRAWS, NARROWING = 5, 0.8
+"""The effective draws that a fit needs, counted likewise, and how it shrinks without them."""
+RETUNES = 0, 5, 10
+"""The batches after which the estimators are tuned again: each time the pool has grown fourfold."""
+EARLY_PARTICLES = 256
+"""The first retune adds none beyond this, as its points may lie far out, where noise is great."""
 EFFORT, MOST_EFFORT = 0.4, 24
 """Estimates for each tuning draw: so many for each that an effective sample takes, up to a cap."""
 EXPLORING = 1.25
 """By which batches are wider than the fit, since one too wide mends sooner than one too narrow."""
-SKEWED, TAIL_CAUTION = 1.0, 3
-"""The skewness of a long tail, as of the log of a scale that may be zero, and by what factor it
-prolongs warm-up. Such tails often bend, and a chain sticks in what the fit has missed of them."""
-SCALES = 0.82, 0.9, 1.0, 1.15
-"""Of the last fit, from which to choose: Student-t components overshoot light tails."""
-CANDIDATES, DEFENCE = 150, 0.1
-"""Components from which least squares choose, and the weight left to one that spans all draws."""
-ANTITHETIC = 0.7
-"""What landing across the centre gains in one dimension, if every move is accepted."""
+TRIALS, OUTERMOST = 2, 3.5
+"""The latest fits whose worst slowness counts, and the sds beyond which ranks hardly grow."""
+CURVE_CAUTION = 2
+"""By which a curved ridge prolongs warm-up, since it bends on beyond the draws."""
+INDEPENDENT = 0.5, 0.96
+"""Bounds on the share of independent draws. The walk frees a chain where the mixture is thin."""
+LONE_MOVE = 3.2
+"""The slowness up to which one move makes a draw. Being antithetic, it saves about half of that."""
 HEALTHY = 0.6
 """The share of moves accepted above which groups' kept seeds can hardly have tilted the fit."""
 LEAST_MASS = 1e-3
 """The share of the posterior that a default run would hardly visit."""
-GUIDE_CHECKS = 12
-"""Points in a batch at which plain particles look for mass that the guide has missed."""
+GUIDE_CHECKS, CHECK_PARTICLES = 12, 64
+"""Points in a batch at which so many plain particles look for mass that the guide has missed."""
+MISSED = 8, 2
+"""It has if its log Ẑ is the first below what would matter, and theirs is within the second."""
 
 # The surrogate, for many
 

@@ -6,10 +6,11 @@ Warm-up fits its proposals with it, and `evidence` and `lfo` integrate with it.
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from pymc_pmmh.mcmc.mixture import Mixture
 from pymc_pmmh.mcmc.proposals import Proposal
+from pymc_pmmh.warmup.constants import FIT_DRAWS
 
 
 class Pool(NamedTuple):
@@ -41,7 +42,7 @@ class Pool(NamedTuple):
         return self._replace(log_joint=self.log_joint[:, :count])
 
     def _log_intensity_at(self, positions: np.ndarray) -> np.ndarray:
-        return logsumexp([np.log(n) + q.log_density(positions) for q, n in self.batches], axis=0)
+        return np.logaddexp.reduce([np.log(n) + q.log_density(positions) for q, n in self.batches])
 
     @property
     def size(self) -> int:
@@ -51,6 +52,12 @@ class Pool(NamedTuple):
     def log_weights(self) -> np.ndarray:
         """They sum to an estimate of the target's mass."""
         return (self.log_joint.T - self.log_intensity).T
+
+    @property
+    def truncated(self) -> np.ndarray:
+        """Log weights of which none is far above the rest by luck alone (Ionides, 2008)."""
+        log_weights = self.log_weights
+        return np.minimum(log_weights, np.logaddexp.reduce(log_weights) - np.log(self.size) / 2)
 
 
 def effective_size(log_weights: np.ndarray) -> np.ndarray:
@@ -65,7 +72,7 @@ def standard_error(log_weights: np.ndarray) -> float:
 
 def tempered(log_weights: np.ndarray, size: int) -> np.ndarray:
     """Weights flattened until they rest on enough draws to fit a density in `size` dimensions."""
-    enough = min(10 + 5 * size, np.isfinite(log_weights).sum() / 2)
+    enough = min(FIT_DRAWS * (2 + size), np.isfinite(log_weights).sum() / 2)
     while effective_size(log_weights) < enough:
         log_weights = 0.8 * log_weights
     return log_weights

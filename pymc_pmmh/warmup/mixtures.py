@@ -1,82 +1,92 @@
-"""Learning the proposal for a few parameters, from every estimate that warm-up makes."""
+"""Learning the proposal for a few parameters, from every estimate that warm-up makes.
+
+Draw a batch from the last fit, add it to the pool and fit again. Each fit is judged by the batch
+that follows it, so mass that it has missed prolongs warm-up.
+"""
 
 from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 from scipy.special import logsumexp, softmax
-from scipy.stats import skew
 
 from pymc_pmmh.estimators.noise import unguided
 from pymc_pmmh.mcmc.mixture import Mixture
 from pymc_pmmh.mcmc.proposals import Proposal
-from pymc_pmmh.warmup.constants import (
-    ANTITHETIC,
-    CANDIDATES,
-    COUNTS,
-    DEFENCE,
-    EFFORT,
-    EXPLORING,
-    GUIDE_CHECKS,
-    LEAST_MASS,
-    MAX_MOVES,
-    MOST_EFFORT,
-    SCALES,
-    SKEWED,
-    TAIL_CAUTION,
-)
+from pymc_pmmh.warmup import constants as c
 from pymc_pmmh.warmup.importance import Pool, resample, tempered, weighted_density
+from pymc_pmmh.warmup.particles import with_spare_particles
 from pymc_pmmh.warmup.peaks import Peak
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work, best_moves
 
 
+class Fit(NamedTuple):
+    density: Proposal
+    typical: np.ndarray
+    """Rough draws from the posterior."""
+    trials: tuple[float, ...] = (np.inf,)
+    """The slowness of each fit before it, on the batch that followed and all earlier ones."""
+
+    @property
+    def slowness(self) -> float:
+        """One trial can pass by luck, where a thin tail has not been met."""
+        return max(self.trials[-c.TRIALS :])
+
+
 def learn_mixture(chain: TuningChain, peaks: list[Peak], tune: int) -> Work[tuple[Proposal, int]]:
-    """The proposal and the moves for a draw.
-
-    Each fit is judged by the batch that follows it, so mass that it has missed prolongs warm-up.
-    """
-    rng, size = chain.rng, len(chain.state.position)
-    fits = [Mixture.from_axes(peak.state.position, peak.axes[0]) for peak in peaks]
-    density = Proposal(Mixture.joined(fits, np.ones(len(fits))))
-    first = count = min(60 + 30 * size, tune)
-    pool, spent, tuned_at = None, 0, first / 2
-    while True:
-        batch = yield from _batch(chain, density.widened(EXPLORING), count)
-        pool, spent = pool.joined(batch) if pool else batch, spent + count
-        if np.isfinite(pool.log_joint).sum() < 5 + 3 * size:  # Too few to fit anything to.
-            if spent >= MOST_EFFORT * tune / 4:
-                return replace(density, share=0.0), MAX_MOVES
-            density = density.scaled(0.7) if spent > first else density
-            chain.retune(COUNTS[-1])
-            pool = None if chain.keeps_seeds else pool
-            continue
-        slowness, density = _slowness(pool, density), _refit(pool, peaks, rng)
-        caution = TAIL_CAUTION if abs(skew(_typical(pool, rng))).max() > SKEWED else 1
-        if is_misled := (yield from _guide_misses(chain, batch, pool)):
+    """The proposal and the moves for a draw."""
+    parts = [Mixture.from_axes(peak.state.position, peak.axes[0]) for peak in peaks]
+    fit = Fit(Proposal(Mixture.joined(parts, np.ones(len(parts)))), chain.state.position[None])
+    least = min(c.FIRST_BATCH * (2 + len(chain.state.position)), tune)
+    pool = empty = Pool((), fit.typical[:0], np.zeros(0), np.zeros(0))
+    for number in count():
+        batch = yield from _batch(chain, fit.density, max(least, pool.size // c.FEWEST_BATCHES))
+        pool = pool.joined(batch) if pool.size else batch
+        fit = _updated(fit, pool, peaks, chain.rng)
+        effort = min(
+            c.EFFORT * fit.slowness * (c.CURVE_CAUTION if fit.density.shear else 1), c.MOST_EFFORT
+        )
+        if is_misled := (yield from _guide_misses(chain, pool, batch.size)):
             chain.tuner.misled.update(chain.target.likelihood.estimators)
-        elif pool.size >= max(tune * min(EFFORT * caution * slowness, MOST_EFFORT), 3 * first):
+        elif pool.size >= max(tune * effort, c.FEWEST_BATCHES * least):
             break
-        if is_misled or spent >= 4 * tuned_at:
+        if is_misled or number in c.RETUNES:
             chain.move_to(pool.positions, pool.log_weights)
-            chain.retune_among(_typical(pool, rng), COUNTS[-1])
+            so_far = max(
+                [c.EARLY_PARTICLES, *(own.particles for own in chain.state.estimate.tuning)]
+            )
+            chain.retune_among(fit.typical, c.COUNTS[-1] if number else so_far)
             # New seeds shift all the estimates that keep them, so old ones no longer compare.
-            pool, tuned_at = None if is_misled or chain.keeps_seeds else pool, spent
-        count = max(first, pool.size // 3 if pool else 0)
+            pool = empty if is_misled or chain.keeps_seeds else pool
     chain.move_to(pool.positions, pool.log_weights)
-    finalists = [*map(density.scaled, SCALES), _by_least_squares(pool, density, rng)]
-    seeming = [_slowness(pool, own) for own in finalists]
-    density = finalists[np.argmin(seeming)]
-    # These are judged by the very estimates that they were fitted to, and the last fit was not.
-    slowness = min(seeming) * np.sqrt(max(slowness / min(seeming[:-1]), 1))
-    gain = ANTITHETIC / size * (2 / (1 + slowness)) ** 2
-    slowness = max(slowness * caution**0.5 / (1 + gain), 1)
+    return _finish(chain, fit, pool.size) if fit.slowness < np.inf else (fit.density, c.MAX_MOVES)
+
+
+def _updated(fit: Fit, pool: Pool, peaks: list[Peak], rng: np.random.Generator) -> Fit:
+    """Fitted to the pool, or just narrower if too few of its estimates are positive."""
+    size = pool.positions.shape[1]
+    if np.isfinite(pool.log_joint).sum() < c.FIT_DRAWS * (2 + size) / 2:
+        return fit._replace(density=fit.density.scaled(c.NARROWING), trials=(np.inf,))
+    typical = pool.positions[resample(tempered(pool.truncated, size), pool.size, rng)]
+    return Fit(_refit(pool, peaks, rng), typical, (*fit.trials, _slowness(pool, fit.density)))
+
+
+def _finish(chain: TuningChain, fit: Fit, spent: int) -> tuple[Proposal, int]:
+    """The fit with its share of independent draws, and the moves."""
+    size, slowness = fit.density.fit.size, fit.slowness
     walking = 3 * size * (1 + min(chain.tuner.variance, 2))
-    share = 0.0 if chain.options.random_walk_only else np.clip(walking / slowness / 2, 0.5, 0.92)
-    return replace(density, share=float(share)), best_moves(slowness, spent)
+    share = np.clip(walking / slowness / 2, *c.INDEPENDENT) * (not chain.options.random_walk_only)
+    # A second antithetic move undoes the first, so only a lone one gains.
+    moves = 1 if slowness < c.LONE_MOVE and not fit.density.shear else best_moves(slowness, spent)
+    if (chain.options.moves or moves) == 1 and not (chain.options.particles or chain.keeps_seeds):
+        chain.adopt(with_spare_particles(chain.target.likelihood, chain.state.estimate.tuning))
+    return replace(fit.density, share=float(share)), moves
 
 
-def _batch(chain: TuningChain, density: Proposal, count: int) -> Work[Pool]:
-    positions, lp = density.draws(count, chain.rng), np.empty(count)
+def _batch(chain: TuningChain, density: Proposal, size: int) -> Work[Pool]:
+    density = density.widened(c.EXPLORING)
+    positions, lp = density.draws(size, chain.rng), np.empty(size)
     for i, position in enumerate(positions):
         state = chain.visit(chain.target.blocks[0], chain.state, position)
         lp[i] = state.lp if state and state.lp > -np.inf else -np.inf
@@ -84,48 +94,35 @@ def _batch(chain: TuningChain, density: Proposal, count: int) -> Work[Pool]:
     return Pool.of(density, positions, lp)
 
 
-def _guide_misses(chain: TuningChain, batch: Pool, pool: Pool) -> Work[bool]:
-    """Whether plain particles find real mass where the guided ones found next to none.
+def _guide_misses(chain: TuningChain, pool: Pool, latest: int) -> Work[bool]:
+    """Whether plain particles find real mass where the latest guided estimates found next to none.
 
     A guide learnt at one end of a ridge can fail at the other, and hide that end from the chain.
     """
-    likelihood, tuning = chain.target.likelihood, chain.state.estimate.tuning
-    if not any(own.reference for own in tuning):
+    likelihood, rng = chain.target.likelihood, chain.rng
+    pairs = zip(likelihood.estimators, chain.state.estimate.tuning, strict=True)
+    if not any(own.reference and e not in chain.tuner.misled for e, own in pairs):
         return False
-    plain = tuple(unguided(estimator, 64) for estimator in likelihood.estimators)
-    log_intensity = pool.log_intensity[-batch.size :]
-    matters = logsumexp(pool.log_weights) + np.log(LEAST_MASS) + log_intensity
-    for i in np.flatnonzero(batch.log_joint < matters - 8)[:GUIDE_CHECKS]:
-        log_prior, _, theta = likelihood.parameters.constrain(batch.positions[i].copy())
-        if np.isfinite(log_prior) and all(
-            log_prior + likelihood.estimate(theta, likelihood.new_seeds(chain.rng), plain).log_z
-            > matters[i] - 2
-            for _ in range(2)
-        ):
+    plain = tuple(unguided(estimator, c.CHECK_PARTICLES) for estimator in likelihood.estimators)
+    matters = logsumexp(pool.log_weights) + np.log(c.LEAST_MASS) + pool.log_intensity[-latest:]
+    for i in np.flatnonzero(pool.log_joint[-latest:] < matters - c.MISSED[0])[: c.GUIDE_CHECKS]:
+        log_prior, _, theta = likelihood.parameters.constrain(pool.positions[i - latest].copy())
+        runs = (likelihood.estimate(theta, likelihood.new_seeds(rng), plain) for _ in range(2))
+        bar = matters[i] - c.MISSED[1] - log_prior
+        if np.isfinite(bar) and all(run.log_z > bar for run in runs):
             return True
         yield
     return False
 
 
-def _truncated(pool: Pool) -> np.ndarray:
-    """Log weights of which none is far above the rest by luck alone (Ionides, 2008)."""
-    log_weights = pool.log_weights
-    return np.minimum(log_weights, logsumexp(log_weights) - np.log(pool.size) / 2)
-
-
-def _typical(pool: Pool, rng: np.random.Generator) -> np.ndarray:
-    log_weights = tempered(_truncated(pool), pool.positions.shape[1])
-    return pool.positions[resample(log_weights, pool.size, rng)]
-
-
 def _refit(pool: Pool, peaks: list[Peak], rng: np.random.Generator) -> Proposal:
     """One density for all the draws, or one for those nearest each peak, whichever fits better."""
-    positions, log_weights = pool.positions, _truncated(pool)
+    positions, log_weights = pool.positions, pool.truncated
     whole = weighted_density(positions, log_weights, rng)
     nearest = np.argmin([peak.distance(positions) for peak in peaks], axis=0)
     weights = softmax(log_weights)
     masses = np.bincount(nearest, weights)
-    if len(kept := np.flatnonzero(masses > LEAST_MASS)) < 2:
+    if len(kept := np.flatnonzero(masses > c.LEAST_MASS)) < 2:
         return whole
     kept = kept[np.argsort(-masses[kept])]
     cells = [(positions[nearest == k], log_weights[nearest == k]) for k in kept]
@@ -134,42 +131,17 @@ def _refit(pool: Pool, peaks: list[Peak], rng: np.random.Generator) -> Proposal:
     return max(whole, apart, key=lambda density: weights @ density.log_density(positions))
 
 
-def _by_least_squares(pool: Pool, density: Proposal, rng: np.random.Generator) -> Proposal:
-    """The mixture, from many candidate components, that best follows the estimates themselves.
-
-    Where their noise is small, these say far more of the shape than weighted draws do.
-    """
-    fit, points, log_weights = density.fit, pool.positions, _truncated(pool)
-    points = density.shear.straighten(points) if density.shear else points
-    drawn = points[rng.choice(pool.size, CANDIDATES, p=softmax(log_weights))]
-    shapes = rng.choice(len(fit.weights), CANDIDATES, p=fit.weights)
-    scales = rng.uniform(0.6, 0.95, (CANDIDATES, 1))
-    means = np.vstack(
-        [fit.means, fit.means[shapes] + (1 - scales**2) * (drawn - fit.means[shapes])]
-    )
-    roots = np.vstack([fit.roots, fit.roots[shapes] * scales[..., None]])
-    # The error is that of the ratio to the present density, as an average under that density.
-    log_scale = (fit.log_density(points) + pool.log_intensity) / 2
-    log_sum, shares = Mixture(np.ones(len(means)), means, roots).at(points)
-    columns = shares * np.exp(log_sum - log_scale)[:, None]
-    target = np.exp(log_weights + pool.log_intensity - logsumexp(log_weights) - log_scale)
-    kept = np.arange(len(means))
-    while True:
-        weights = nnls(columns[:, kept], target, maxiter=10_000)[0]
-        if np.count_nonzero(weights) < fit.room:
-            break
-        kept = kept[np.argsort(-weights)[: np.count_nonzero(weights) - 1]]
-    kept, weights = np.r_[0, kept[weights > 0]], weights[weights > 0]
-    weights = np.r_[DEFENCE, (1 - DEFENCE) * weights / weights.sum()]
-    return replace(density, fit=Mixture(weights, means[kept], roots[kept]))
-
-
 def _slowness(pool: Pool, density: Proposal) -> float:
-    """The independent proposals that an effective sample takes, by a chain's mean stay."""
+    """The independent proposals that an effective sample takes, by how long a chain would stay.
+
+    A stay counts as the square of its distance from the mean, in the coordinate that fares worst.
+    """
     log_density = density.log_density(pool.positions)
     order = np.argsort(ratios := pool.log_joint - log_density)
     offered = softmax(log_density - pool.log_intensity)[order]
-    held = softmax(_truncated(pool))[order]
+    held, points = softmax(pool.truncated)[order], pool.positions[order]
     ratios = np.exp((ratios[order] - ratios.max()).clip(-300))
-    leaving = (offered * ratios).cumsum() / ratios + 1 - offered.cumsum()
-    return float(2 * held @ (1 / leaving.clip(0.005)) - 1)
+    leaving = ((offered * ratios).cumsum() / ratios + 1 - offered.cumsum()).clip(0.5 / c.MAX_MOVES)
+    squares = (points - held @ points) ** 2 + 1e-300
+    squares = (squares / (held @ squares)).clip(max=c.OUTERMOST**2)
+    return float(((held * (2 / leaving - 1)) @ squares / (held @ squares)).max())

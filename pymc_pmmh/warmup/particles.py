@@ -10,7 +10,14 @@ from pymc_pmmh.estimators.likelihood import Likelihood, Tuning
 from pymc_pmmh.estimators.noise import Noise, falls_short, measure, unguided
 from pymc_pmmh.estimators.protocol import Estimator, Method, Settings
 from pymc_pmmh.mcmc.moves import MOVES_PER_REFRESH
-from pymc_pmmh.warmup.constants import COUNTS, MOVE_OVERHEAD, RIVAL_PARTICLES
+from pymc_pmmh.warmup.constants import (
+    COUNTS,
+    MOVE_OVERHEAD,
+    QUIET_GUIDE,
+    RIVAL_PARTICLES,
+    SPARE_COST,
+    SPARE_FACTOR,
+)
 
 
 def inefficiency(variance: np.ndarray) -> np.ndarray:
@@ -18,9 +25,20 @@ def inefficiency(variance: np.ndarray) -> np.ndarray:
 
     The curve is fitted to an independence sampler with a perfect proposal. A real proposal's own
     misfit counts as some further variance. We measure the noise towards the posterior's edge, and
-    take 0.7 of that as its average.
+    take 0.7 of that as its average. Antithetic proposals save a fixed number of moves.
     """
-    return 1.2 * np.sqrt(0.7 * variance + 0.4) + 0.35 * variance
+    independent = 1.2 * np.sqrt(0.7 * variance + 0.4) + 0.35 * variance
+    return independent + np.log1p(-1.3 * np.exp(-independent))
+
+
+def with_spare_particles(likelihood: Likelihood, tuning: Tuning) -> Tuning:
+    raised = list(tuning)
+    for i, own in enumerate(tuning[: len(likelihood.layouts)]):
+        if not own.method.is_exact:
+            spare = SPARE_COST / len(tuning) / likelihood.estimators[i].cost(own.method)[1]
+            most = min(own.particles + spare, SPARE_FACTOR * own.particles)
+            raised[i] = own._replace(particles=int(COUNTS[abs(COUNTS - most).argmin()]))
+    return tuple(raised)
 
 
 class Tuner:
@@ -43,7 +61,7 @@ class Tuner:
         """How much noise matters. A search can do with more of it than a chain."""
         self.misled: set[Estimator] = set()
         """Filters whose guide has missed some of the likelihood. They get no other."""
-        self._variances: dict[Estimator, float] = {}
+        self.variances: dict[Estimator, float] = {}
 
     def tune(
         self, thetas: Sequence[np.ndarray], old: Tuning, most: int, guides: bool = True
@@ -61,18 +79,18 @@ class Tuner:
                 guides and Method.TWISTED in estimator.methods and estimator not in self.misled
             )
             noise, count = trial.settled(trial.winner(settings, may_guide))
-            self._variances[estimator] = noise.variances.sum() * noise.settings.particles / count
+            self.variances[estimator] = noise.variances.sum() * noise.settings.particles / count
             tuning.append(noise.settings._replace(particles=count))
         return tuple(tuning)
 
     @property
     def variance(self) -> float:
         """Of log Ẑ under the latest settings, in a move that draws all of its seeds anew."""
-        return sum(self._variances.values()) * (self.together and not self.keeps_seeds)
+        return sum(self.variances.values()) * (self.together and not self.keeps_seeds)
 
     @property
     def keeps_seeds(self) -> bool:
-        return sum(total for f, total in self._variances.items() if f.is_smooth) > 0.5
+        return sum(total for f, total in self.variances.items() if f.is_smooth) > 0.5
 
     def felt_variance(self, estimator: Estimator, noise: Noise) -> float:
         """What a move feels of the noise in a filter's units, if the other filters are alike."""
@@ -153,12 +171,16 @@ class _Trial:
     def _guided(self, old: Settings) -> Noise | None:
         """The noise of a guide learnt now, or of the old one if learning has gone badly."""
         count = self.tuner.particles or (min(old.particles, 256) if old.reference else 16)
+        if old.reference and len(self.thetas) == 1 and self.estimator not in self.tuner.variances:
+            kept = self._measure(old._replace(particles=count))
+            if self.tuner.felt_variance(self.estimator, kept) * count < QUIET_GUIDE:
+                return kept
         if (new := self.estimator.learn(Method.TWISTED, self.thetas[0], count)) is None:
             return None
         tried = [self._measure(new)]
         if old.reference and tried[0].variances.mean() > 0.5:
             tried.append(self._measure(old._replace(particles=count)))
-        return max(tried, key=lambda noise: np.median(noise.levels))
+        return max(tried, key=lambda noise: noise.levels.clip(-1e100).mean())
 
     def _refined(self, noise: Noise) -> Noise:
         """The noise near the best count. Only small noise falls as 1 / N, so jumps are checked."""

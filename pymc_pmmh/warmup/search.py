@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_pmmh.mcmc.moves import Block, State
+from pymc_pmmh.warmup import constants as c
 from pymc_pmmh.warmup.tuning_chain import Work
 
 type Visit = Callable[[State, np.ndarray], State | None]
@@ -22,16 +23,11 @@ class Search:
     def __init__(self, block: Block, visit: Visit, rng: np.random.Generator) -> None:
         self.block, self.visit, self.rng = block, visit, rng
         self.size = len(block.coordinates)
-        self.axes = 0.3 * np.eye(self.size)
+        self.axes = c.FIRST_AXIS * np.eye(self.size)
         self.noise = 0.0
         """Of the difference between two estimates."""
-        self.widest = np.inf
         self.settled = self.saw_zero = False
-        self.daring = 0.5
-        """The log prior that one line search may give up. It grows with each round.
-
-        Early on, one parameter would go to any length to make up for the others.
-        """
+        self.daring = c.DARING
 
     @property
     def radius(self) -> float:
@@ -42,15 +38,14 @@ class Search:
         position = state.position.copy()
         position[self.block.coordinates] += step
         new = self.visit(state, position)
-        if new is None or not new.lp > -np.inf:
-            return state, -np.inf
-        return new, new.lp - state.lp
+        return (new, new.lp - state.lp) if new and new.lp > -np.inf else (state, -np.inf)
 
     def _estimate_again(self, state: State) -> State:
         first, _ = self._try(state, np.zeros(self.size))
         second, change = self._try(first, np.zeros(self.size))
         self.saw_zero = first is state or second is first
-        self.noise += 0.5 * ((max(10, self.noise) if self.saw_zero else abs(change)) - self.noise)
+        seen = max(c.ZERO_NOISE, self.noise) if self.saw_zero else abs(change)
+        self.noise = (self.noise + seen) / 2
         return second
 
     def _follow(self, state: State, step: np.ndarray) -> State:
@@ -70,21 +65,18 @@ class Search:
             state = self._estimate_again(state)
             step = self.axes[:, j] * self.radius * self.rng.choice([-1, 1])
             (ahead, gain), (behind, other_gain) = self._try(state, step), self._try(state, -step)
-            drop = -(gain + other_gain) / 2
-            if drop == np.inf and self.saw_zero:  # Estimates here are zero by chance.
-                factor = 1.0
-            elif drop == np.inf:  # One side is a wall.
-                factor = 0.7 if max(gain, other_gain) > -(self.radius**2) else 0.2
-            else:
-                factor = min(max(self.radius**2 / 2 / max(drop, 1e-9), 1e-4) ** 0.4, 4.0)
+            best, drop = max(gain, other_gain), -(gain + other_gain) / 2
+            if drop < np.inf:
+                factor = np.clip(
+                    (self.radius**2 / 2 / max(drop, 1e-9)) ** c.DAMPING, *c.AXIS_FACTORS
+                )
+            else:  # A wall, unless estimates here are zero by chance.
+                factor = 1.0 if self.saw_zero else c.AT_WALL[int(best > -(self.radius**2))]
             self.axes[:, j] *= factor if abs(self.axes[:, j]).max() * factor < 1e12 else 1
-            self.settled &= factor > 0.25
-            if stay:
-                continue
-            if max(gain, other_gain) > 3 + 2 * self.noise:
-                better, towards = (ahead, step) if gain > other_gain else (behind, -step)
-                state = self._follow(better, towards)
-            elif gain > -self.rng.standard_exponential():
+            self.settled &= bool(factor * c.AXIS_FACTORS[1] > 1)
+            if not stay and best > 3 + 2 * self.noise:
+                state = self._follow(*((ahead, step) if gain == best else (behind, -step)))
+            elif not stay and gain > -self.rng.standard_exponential():
                 state = ahead
             yield
         return state
@@ -100,7 +92,8 @@ class Search:
         for i, point in enumerate(points):
             gains[i] = [self._try(state, sign * self.axes @ point)[1] for sign in (1, -1)]
             yield
-        usable = np.isfinite(gains).all(axis=1)
+        drops = -gains.mean(axis=1)
+        usable = drops < c.CLIFF * (1 + np.median(abs(drops)))
         if usable.sum() < len(rows) + 2:
             return None
         centre = np.mean([self._estimate_again(state).lp for _ in range(2 * effort**2)]) - state.lp
@@ -110,33 +103,19 @@ class Search:
         products = points[:, rows] * points[:, columns]
         curvature[rows, columns] = np.linalg.lstsq(products, -gains.sum(axis=1))[0]
         values, directions = np.linalg.eigh((curvature + curvature.T) / 2)
-        self.settled &= bool(values.min() > 0.1)
-        values = np.clip(abs(values), 0.04, 100)
+        self.settled &= bool(values.min() > c.CURVED)
+        values = np.clip(abs(values), *c.CURVATURES)
         newton = self.axes @ directions @ (directions.T @ slope / values)
         self.axes = self.axes @ directions / np.sqrt(values)
         return newton
 
     def by_parabola(self, state: State) -> Work[State]:
-        """Follow a ridge, if that gains much."""
-        newton = (yield from self._newton(state, self.radius)) if self.size > 1 else None
-        for shrink in () if newton is None else (1, 0.3, 0.1):
-            # A small gain would lead to the mode, or down a funnel, and not to the bulk.
-            new, gain = self._try(state, step := shrink * np.asarray(newton))
-            is_large = gain > 0.5 + self.size / 2 + self.noise
-            if is_large and new.log_prior > state.log_prior - self.daring:
+        """A Newton step. Where no top shows, a small gain may only lead down a funnel."""
+        if self.size < 2 or (newton := (yield from self._newton(state, self.radius))) is None:
+            return state
+        least = 0 if self.settled else 0.5 + self.size / 2 + self.noise
+        for step in np.outer(c.BACKTRACKING, newton):
+            new, gain = self._try(state, step)
+            if gain > least and new.log_prior > state.log_prior - self.daring:
                 return self._follow(new, step)
-        return state
-
-    def to_top(self, state: State, careful: bool) -> Work[State]:
-        """A Newton step from a cloud as tight as the noise allows, unless it clearly loses."""
-        state, self.settled = self._estimate_again(state), True
-        # Where the top is flat, as at a bound, the axes must not grow without end.
-        self.axes /= np.maximum(abs(self.axes).max(axis=0, initial=0) / self.widest, 1)
-        radius, effort = np.clip(1.3 * self.noise**0.25, 0.1, 1), 2 + 6 * careful
-        newton = yield from self._newton(state, radius, effort if self.noise > 1e-4 else 1)
-        for shrink in () if newton is None else (1, 0.4, 0.1):
-            new, gain = self._try(state, shrink * np.asarray(newton))
-            if gain > -3 * self.noise:
-                return new
-        self.axes /= 3 if newton is None else 1
         return state

@@ -1,82 +1,90 @@
-"""Finding a state from which a chain can start."""
+"""Finding a state from which a chain can start: one with p₀ Ẑ > 0."""
 
 import numpy as np
 
 from pymc_pmmh.estimators.likelihood import Likelihood, Tuning
 from pymc_pmmh.mcmc.moves import State
 from pymc_pmmh.model.parameters import Parameters
-from pymc_pmmh.warmup.constants import (
-    START_ATTEMPTS,
-    START_BUDGET,
-    START_CANDIDATES,
-    START_PARTICLES,
-)
+from pymc_pmmh.warmup import constants as c
 
 
 def first_state(
-    likelihood: Likelihood,
-    given: np.ndarray,
-    particles: int | None,
-    rng: np.random.Generator,
+    likelihood: Likelihood, given: np.ndarray, particles: int | None, rng: np.random.Generator,
+    hint: np.ndarray | None = None,
+) -> State:  # fmt: skip
+    """At the `hint` if that will do, or else near the given position."""
+    if hint is not None and (warm := _guided(likelihood, hint, particles, rng)).lp > -np.inf:
+        return warm
+    if np.isnan((home := _guided(likelihood, given, particles, rng)).lp):
+        raise ValueError(f"The chain cannot start. {likelihood.explain(home.estimate)}")
+    is_default = np.isclose(given, likelihood.parameters.default_position, rtol=1e-9, atol=0)
+    if home.lp == -np.inf:
+        home = _feasible(likelihood, home, is_default, particles is None, rng)
+    # Only PyMC's defaults are jittered, and less if that costs much, as on a large covariate.
+    for width in c.JITTERS if is_default.any() else ():
+        offsets = is_default * rng.uniform(-width, width, (c.START_CANDIDATES, len(given)))
+        places = [jitter(likelihood.parameters, home.position, own) for own in offsets]
+        states = [_state(likelihood, own, home.estimate.tuning, rng) for own in places]
+        if good := [state for state in states if state.lp > home.lp - c.JITTER_LOSS]:
+            return max(good, key=lambda state: state.lp)
+    return home
+
+
+def jitter(
+    parameters: Parameters, position: np.ndarray, offsets: np.ndarray, most_loss: float = 3
+) -> np.ndarray:
+    """Add each offset, shortened until it costs little log prior: priors can be narrow."""
+    for i in np.flatnonzero(offsets):
+        floor, moved = parameters.constrain(position)[0] - most_loss, position.copy()
+        for shrink in 4.0 ** -np.arange(30):
+            moved[i] = position[i] + offsets[i] * shrink
+            if floor < parameters.constrain(moved)[0] < np.inf:
+                position = moved
+                break
+    return position
+
+
+def _guided(
+    likelihood: Likelihood, position: np.ndarray, particles: int | None, rng: np.random.Generator
 ) -> State:
-    """A state near the given position with p₀ Ẑ > 0. Only PyMC's default values are jittered.
-
-    The jitter is at first up to 1 in the unconstrained space.
-    """
-    parameters = likelihood.parameters
-    count = particles or (16 if likelihood.is_smooth.all() else START_PARTICLES[0])
-    log_prior, _, theta = parameters.constrain(given)
+    """Under a vague initial state, no particle that follows the model may come near the data."""
+    log_prior, _, theta = likelihood.parameters.constrain(position)
     if not np.isfinite(log_prior):
-        place = parameters.describe(theta)
         raise ValueError(
-            f"The prior has no density at the start, {place}. Give `initvals` inside its support."
+            f"The prior has no density at the start, {likelihood.parameters.describe(theta)}. "
+            "Give `initvals` inside its support."
         )
-    # Under a vague initial state, no particle that follows the model may come near the data.
-    tuning = likelihood.guided_at(theta, count)
-    fallback = _state(likelihood, given, tuning, rng)
-    assert fallback is not None
-    if np.isnan(fallback.lp):
-        raise ValueError(f"The chain cannot start. {likelihood.explain(fallback.estimate)}")
+    count = particles or (c.START_POINTS if likelihood.is_smooth.all() else c.START_PARTICLES[0])
+    return _state(likelihood, position, likelihood.guided_at(theta, count), rng)
 
-    is_default = np.isclose(given, parameters.default_position, rtol=1e-9, atol=0)
-    if not is_default.any() and fallback.lp > -np.inf:
-        return fallback
+
+def _feasible(
+    likelihood: Likelihood, home: State, is_default: np.ndarray, may_grow: bool,
+    rng: np.random.Generator,
+) -> State:  # fmt: skip
+    """Try ever further from home, with ever more particles, and climb on how far filters get."""
+    parameters, size, tuning = likelihood.parameters, len(is_default), home.estimate.tuning
     steps = sum(layout.timeline.steps for layout in likelihood.layouts)
-    spent = 0
-    found = []
-    furthest = (-1, 0.0), given
-    for attempt in range(START_ATTEMPTS):
-        if attempt % 10 == 9 and particles is None:
-            count = min(2 * count, START_PARTICLES[1])
-            tuning = tuple(settings._replace(particles=count) for settings in tuning)
-            if fallback.lp == -np.inf:  # Exact counts can need many particles even at the best θ.
-                fallback = _state(likelihood, given, tuning, rng) or fallback
-        may_move = is_default | (attempt >= START_ATTEMPTS // 4)
-        reach = 2.0 ** rng.uniform(0, attempt / 25)
-        offsets = may_move * reach * rng.uniform(-1, 1, len(given))
-        position = jitter(parameters, given, offsets, 3 + attempt / 4)
-        state = _state(likelihood, position, tuning, rng)
-        if state is not None and state.lp > -np.inf:
-            found.append(state)
-        elif attempt >= 10 and fallback.lp == -np.inf and not found:
-            # Where Ẑ is zero nearly everywhere, how far the filter gets shows the way.
-            near = furthest[1] + may_move * rng.normal(size=len(given)) / 2 ** rng.uniform(0, 4)
-            is_plausible = parameters.constrain(near)[0] > log_prior - attempt
-            if is_plausible and (got := _progress(likelihood, near, tuning, rng)) > furthest[0]:
-                furthest = got, near
-            if (state := _state(likelihood, furthest[1], tuning, rng)) and state.lp > -np.inf:
-                found.append(state)
-        if len(found) == START_CANDIDATES or (found and attempt >= 20):
-            best = max(found, key=lambda state: state.lp)
-            return _reined_in(likelihood, best, fallback, rng)
-        if attempt >= 20 and fallback.lp > -np.inf:
-            return fallback
-        if (spent := spent + steps * count) > START_BUDGET:
+    furthest, record, spent = home.position, (-1, 0.0), 0
+    for attempt in range(c.START_ATTEMPTS):
+        count = max((own.particles for own in tuning), default=0)
+        if may_grow and attempt % c.START_DOUBLING == c.START_DOUBLING - 1:
+            tuning = tuple(
+                s._replace(particles=min(2 * count, c.START_PARTICLES[1])) for s in tuning
+            )
+        may_move = is_default | (attempt >= c.START_ATTEMPTS // 4)
+        reach = c.START_REACH ** rng.uniform(0, attempt / c.START_ATTEMPTS)
+        offsets = may_move * rng.uniform(-reach, reach, size)
+        for position in (furthest, jitter(parameters, home.position, offsets, 3 + attempt / 4)):
+            if (state := _state(likelihood, position, tuning, rng)).lp > -np.inf:
+                return state
+        near = furthest + may_move * rng.normal(size=size) / 2 ** rng.uniform(0, 4)
+        is_plausible = home.log_prior - attempt < parameters.constrain(near)[0] < np.inf
+        if is_plausible and (progress := _progress(likelihood, near, tuning, rng)) > record:
+            furthest, record = near, progress
+        if (spent := spent + steps * count) > c.START_BUDGET:
             break
-    if found:
-        return found[0]
-    last = _state(likelihood, given, tuning, rng) or fallback
-    if last.lp > -np.inf:
+    if (last := _state(likelihood, home.position, tuning, rng)).lp > -np.inf:
         return last
     raise ValueError(
         f"The chain cannot start: Ẑ was zero at the start and at {attempt + 1} points near it. "
@@ -102,35 +110,7 @@ def _progress(
 
 def _state(
     likelihood: Likelihood, position: np.ndarray, tuning: Tuning, rng: np.random.Generator
-) -> State | None:
+) -> State:
     log_prior, log_jacobian, theta = likelihood.parameters.constrain(position)
-    if not np.isfinite(log_prior):
-        return None
     estimate = likelihood.estimate(theta, likelihood.new_seeds(rng), tuning, with_path=True)
     return State(position, log_prior, log_jacobian, estimate)
-
-
-def _reined_in(
-    likelihood: Likelihood, state: State, home: State, rng: np.random.Generator
-) -> State:
-    """Shorten a jitter that costs much likelihood, as on the coefficient of a large covariate."""
-    for _ in range(10):
-        if state.lp > home.lp - 100:
-            return state
-        position = home.position + (state.position - home.position) / 4
-        state = _state(likelihood, position, state.estimate.tuning, rng) or home
-    return home
-
-
-def jitter(
-    parameters: Parameters, position: np.ndarray, offsets: np.ndarray, most_loss: float
-) -> np.ndarray:
-    """Add each offset, shortened until it costs little prior density: priors can be narrow."""
-    for i in np.flatnonzero(offsets):
-        floor, moved = parameters.constrain(position)[0] - most_loss, position.copy()
-        for shrink in 4.0 ** -np.arange(30):
-            moved[i] = position[i] + offsets[i] * shrink
-            if parameters.constrain(moved)[0] > floor:
-                position = moved
-                break
-    return position

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.estimators.likelihood import SHARED
+from pymc_pmmh.estimators.likelihood import SHARED, Tuning
 from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
 from pymc_pmmh.mcmc.moves import Block, Outcome, Sampler, State, Target
 from pymc_pmmh.mcmc.proposals import Proposal
@@ -27,8 +27,9 @@ class Options(NamedTuple):
 
 class TuningChain:
     def __init__(
-        self, target: Target, start: np.ndarray, options: Options, rng: np.random.Generator
-    ) -> None:
+        self, target: Target, start: np.ndarray, options: Options, rng: np.random.Generator,
+        hint: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
         self.target = target
         self.options = options
         self.rng = rng
@@ -38,7 +39,7 @@ class TuningChain:
         self.keeps_seeds = False
         self.outcomes: list[Outcome] = []
         """The latest true moves, for the progress bar."""
-        self.state = self.new_start()
+        self.state = self.new_start(hint)
         self._needed = max((own.particles for own in self.state.estimate.tuning), default=0)
         """For Ẑ not to be zero at the start. No cap on the particles may lie below it."""
 
@@ -50,9 +51,9 @@ class TuningChain:
             np.dot(e.cost(own.method), [1, own.particles]) for e, own in pairs
         )
 
-    def new_start(self) -> State:
+    def new_start(self, hint: np.ndarray | None = None) -> State:
         likelihood, particles = self.target.likelihood, self.options.particles
-        return first_state(likelihood, self._start, particles, self.rng)
+        return first_state(likelihood, self._start, particles, self.rng, hint)
 
     def far_position(self, width: float) -> np.ndarray:
         offsets = width * self.rng.uniform(-1, 1, len(self._start))
@@ -112,10 +113,13 @@ class TuningChain:
         """Choose guides, and up to `most` particles, for these points or else for the present."""
         if not self.target.likelihood.layouts:
             return
-        estimate, position = self.state.estimate, self.state.position
-        most = max(most, self._needed)
+        estimate, most = self.state.estimate, max(most, self._needed)
         tuning = self.tuner.tune(thetas or [estimate.theta], estimate.tuning, most, guides)
         self.keeps_seeds = self.tuner.keeps_seeds
+        self.adopt(tuning)
+
+    def adopt(self, tuning: Tuning) -> None:
+        estimate, position = self.state.estimate, self.state.position
         retuned = self.state._replace(estimate=estimate._replace(tuning=tuning))
         for _ in range(20):  # Where the new settings give only far lower estimates, the old stay.
             state = self.target.visit(retuned, position, SHARED, False, self.rng, estimate.theta)

@@ -20,8 +20,23 @@ class QuasiNewton(Search):
     """With a few parameters, or while it `measures`, it is the plain search."""
 
     measures = False
+    widest = np.inf
     _latest: tuple[np.ndarray, np.ndarray] | None = None
     """A position, and the gradient there."""
+
+    def to_top(self, state: State, careful: bool) -> Work[State]:
+        """A Newton step from a cloud as tight as the noise allows, unless it clearly loses."""
+        state, self.settled = self._estimate_again(state), True
+        # Where the top is flat, as at a bound, the axes must not grow without end.
+        self.axes /= np.maximum(abs(self.axes).max(axis=0, initial=0) / self.widest, 1)
+        radius, effort = np.clip(1.3 * self.noise**0.25, 0.1, 1), 2 + 6 * careful
+        newton = yield from self._newton(state, radius, effort if self.noise > 1e-4 else 1)
+        for shrink in () if newton is None else (1, 0.4, 0.1):
+            new, gain = self._try(state, shrink * np.asarray(newton))
+            if gain > -3 * self.noise:
+                return new
+        self.axes /= 3 if newton is None else 1
+        return state
 
     def _newton(self, state: State, radius: float, effort: int = 1) -> Work[np.ndarray | None]:
         if self.size <= FEW or self.measures:
