@@ -5,6 +5,7 @@ change the frame of particles in place. A guide may also look ahead before the r
 auxiliary filter of Pitt and Shephard (1999).
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,6 @@ from pymc_pmmh.numerics.random import fill_normal, split, uniform
 from pymc_pmmh.numerics.resampling import exponentiate, gather, spread, systematic
 
 LOOK_AHEAD, PROPAGATE, WEIGH = range(STAGES := 3)
-RESAMPLE_BELOW = 0.5
-"""The share of the particle count under which the ESS calls for resampling."""
-EVEN = 1.76
-"""Log weights this close together cannot have so low an ESS, by Kantorovich's inequality."""
 UNCHANGED = -1
 """The first of a step's parents, if there was no resampling."""
 
@@ -33,6 +30,7 @@ class Plan(NamedTuple):
     noises: np.ndarray  # How many rows of normal noise each step draws.
     inherited: np.ndarray  # The rows of the frame that a particle takes from its parent.
     size: int  # Of the state, and so the row of the log weights.
+    resample_below: float = 0.5  # The share of the particle count under which an ESS calls for it.
 
 
 class Memory(NamedTuple):
@@ -122,6 +120,8 @@ def advance(
     count, size, frame, weights = memory.particles, plan.size, memory.frame, memory.weights
     log_weights, depth = frame[size], len(memory.history)
     first, slot = plan.first_step[unit], start % depth
+    # Log weights this close together cannot have so low an ESS, by Kantorovich's inequality.
+    even = 2 * math.sqrt(1 - plan.resample_below)
     for offset in range(start, stop):
         step, key, parents = first + offset, split(seed, offset), memory.parents[slot]
         if offset == 0:
@@ -132,11 +132,11 @@ def advance(
         parents[0] = UNCHANGED
         at = STAGES * step + PROPAGATE
         reweighted = offset > 0 and plan.first_call[at] > plan.first_call[at - 2]
-        if reweighted and not spread(log_weights[:count]) < EVEN:
+        if reweighted and not spread(log_weights[:count]) < even:
             top, total, ess = _normalise(memory, log_weights)
             if not total > 0.0:
                 return top + log(total)
-            if ess < RESAMPLE_BELOW * count:
+            if ess < plan.resample_below * count:
                 log_z += top + log(total / count)
                 systematic(weights, total, uniform(key, 1), count, parents)
                 for row in plan.inherited:

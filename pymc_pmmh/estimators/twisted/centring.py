@@ -182,14 +182,18 @@ def _defend(
     first, last = f.plan.first_step[unit], f.plan.first_step[unit + 1]
     for step in range(first, last):
         kind, out = step_at(kinds, unit, step, first, size or len(f.rows), noises)
-        is_defended = kind.gaussians > 0 and (wholly or last - first <= SHORT or step == first)
-        out[kind.at.defence] = share = is_defended * c.defence / (last - first + 39)
-        log_height, height = 0.0, 1.0 - share
+        log_height, height = 0.0, 1.0
         for j in range(min(kind.gaussians, kind.noises)):
             height *= out[kind.at.whitener + j * (kind.gaussians + 1)]
             if height > 1e100:
                 log_height, height = log_height + log(height), 1.0
-        out[kind.at.defence + 1] = log_height + log_of_normal(height, 0.0)
+        share = 0.0
+        if kind.gaussians and (wholly or last - first <= SHORT or step == first):
+            # Under a guide that is nearly as wide as the model, few of these draws are wasted.
+            is_wide = height < 2.0 and log_height == 0.0
+            share = c.defence / (min(last - first + 39, 400) if is_wide else last - first + 39)
+        out[kind.at.defence] = share
+        out[kind.at.defence + 1] = log_height + log_of_normal(height * (1.0 - share), 0.0)
 
 
 @cache

@@ -18,6 +18,8 @@ from pymc_pmmh.estimators.twisted.stencils import Fitting, Kind, new_stencils
 from pymc_pmmh.model.layout import Layout
 from pymc_pmmh.numerics.native import VECTOR
 
+RESAMPLE_BELOW = 0.9
+"""Weights that look ahead lose little by it, and only even ones let opposite noises cancel."""
 UNROLLED_FIT = 2
 """The most coordinates, and noises, for which the fit is compiled apart."""
 
@@ -130,7 +132,8 @@ class TwistedFilter(ParticleFilter):
             )
             calls += [reference, parts.predictions[number], look, steer, move]
         inherited = range(frame.log_twist, frame.centre + parts.noises[-1])
-        return make_plan(parts.layout, [*calls, *parts.data], parts.gaussians, inherited)
+        plan = make_plan(parts.layout, [*calls, *parts.data], parts.gaussians, inherited)
+        return plan._replace(resample_below=RESAMPLE_BELOW)
 
     def fit(self, units: range, rounds: int, near: float = 0.0, far: bool = False) -> float:
         """Fit the guide at the θ in the memory, and return what moving its reference gained."""
