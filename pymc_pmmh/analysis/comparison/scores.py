@@ -112,15 +112,12 @@ class Scorer:
             if (is_poor or is_rough) and len(pool.batches) < MOST_BATCHES:
                 return stage._replace(last=last), list(pair.values())
             before, after = pair.values()
-            score, k = (
-                after.log_evidence - before.log_evidence,
-                max(before.pareto_k, after.pareto_k),
-            )
+            score = after.log_evidence - before.log_evidence
+            k = max(before.pareto_k, after.pareto_k)
             self.windows[last - self.horizon] = Window(score, k, is_poor)
             for length, own in pair.items():
-                self.evidences[length] = min(
-                    self.evidences.get(length, own), own, key=lambda p: p.se
-                )
+                if length not in self.evidences or own.se < self.evidences[length].se:
+                    self.evidences[length] = own
         return stage._replace(last=stage.first), []
 
     def _aim(self, pool: Pool, stage: Stage) -> int:
