@@ -105,10 +105,13 @@ class Scorer:
         """Score windows while the pool will do. Return what is left, and the next one's ends."""
         log_weights = pool.log_weights
         prefix = cache(lambda length: Prefix.of(log_weights[:, length - stage.first]))
+        # A refitted density finds the tails over several batches, and looks good before it has.
+        at_first = max(self.at_ends, 3 * self.enough * bool(self.refits))
+        needed = {ends[0]: at_first, ends[1]: self.at_ends}
         for last in range(stage.last, stage.first + self.horizon - 1, -1):
             pair = {length: prefix(length) for length in (last - self.horizon, last)}
             is_poor = not all(own.is_good(self.enough) for own in pair.values())
-            is_rough = any(pair[end].size < self.at_ends for end in ends if end in pair)
+            is_rough = any(pair[end].size < size for end, size in needed.items() if end in pair)
             if (is_poor or is_rough) and len(pool.batches) < MOST_BATCHES:
                 return stage._replace(last=last), list(pair.values())
             before, after = pair.values()
