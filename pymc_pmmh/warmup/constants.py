@@ -92,8 +92,8 @@ FIT_DRAWS, NARROWING = 5, 0.8
 """The effective draws that a fit needs, counted likewise, and how it shrinks without them."""
 RETUNES = 0, 5, 10
 """The batches after which the estimators are tuned again: each time the pool has grown fourfold."""
-EARLY_PARTICLES = 256
-"""The first retune adds none beyond this, as its points may lie far out, where noise is great."""
+MOVING, EARLY_PARTICLES = 30, 256
+"""The slowness at which any batch calls for a retune. Those and the first add none beyond this."""
 EFFORT, MOST_EFFORT = 0.4, 24
 """Estimates for each tuning draw: so many for each that an effective sample takes, up to a cap."""
 EXPLORING = 1.25

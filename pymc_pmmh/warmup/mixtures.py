@@ -51,12 +51,9 @@ def learn_mixture(chain: TuningChain, peaks: list[Peak], tune: int) -> Work[tupl
             chain.tuner.misled.update(chain.target.likelihood.estimators)
         elif pool.size >= max(tune * effort, c.FEWEST_BATCHES * least):
             break
-        if is_misled or number in c.RETUNES:
-            chain.move_to(pool.positions, pool.log_weights)
-            so_far = max(
-                [c.EARLY_PARTICLES, *(own.particles for own in chain.state.estimate.tuning)]
-            )
-            chain.retune_among(fit.typical, c.COUNTS[-1] if number else so_far)
+        is_moving = fit.trials[-1] > c.MOVING and not chain.keeps_seeds
+        if is_misled or is_moving or number in c.RETUNES:
+            _retune(chain, fit, pool, may_grow=number in c.RETUNES[1:])
             # New seeds shift all the estimates that keep them, so old ones no longer compare.
             pool = empty if is_misled or chain.keeps_seeds else pool
     chain.move_to(pool.positions, pool.log_weights)
@@ -70,6 +67,13 @@ def _updated(fit: Fit, pool: Pool, peaks: list[Peak], rng: np.random.Generator) 
         return fit._replace(density=fit.density.scaled(c.NARROWING), trials=(np.inf,))
     typical = pool.positions[resample(tempered(pool.truncated, size), pool.size, rng)]
     return Fit(_refit(pool, peaks, rng), typical, (*fit.trials, _slowness(pool, fit.density)))
+
+
+def _retune(chain: TuningChain, fit: Fit, pool: Pool, may_grow: bool) -> None:
+    """A fit that is still moving may lie far out, where no count would tame the noise."""
+    chain.move_to(pool.positions, pool.log_weights)
+    counts = [c.EARLY_PARTICLES, *(own.particles for own in chain.state.estimate.tuning)]
+    chain.retune_among(fit.typical, c.COUNTS[-1] if may_grow else max(counts))
 
 
 def _finish(chain: TuningChain, fit: Fit, spent: int) -> tuple[Proposal, int]:

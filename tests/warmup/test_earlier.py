@@ -7,8 +7,10 @@ import xarray as xr
 from fits import assert_mean, sample
 
 from pymc_pmmh import PMMH
+from pymc_pmmh.estimators.likelihood import Likelihood
 from pymc_pmmh.model.structure import Structure
 from pymc_pmmh.warmup.earlier import earlier_draws, earlier_positions
+from pymc_pmmh.warmup.start import first_state
 
 
 def weekly(weeks, shift=0.0, **options):
@@ -73,3 +75,15 @@ def test_a_fit_that_cannot_serve_is_refused_or_passed_over():
         with pytest.raises(ValueError, match="none of the model's parameters"):
             PMMH(latent=[], warm_start=xr.DataTree.from_dict({"posterior": draws.rename(a="b")}))
     assert_mean(sample(model, latent=[], warm_start=idata).posterior.a, (2 / np.pi) ** 0.5, 0.03)
+
+
+def test_an_earlier_draw_spares_the_search_for_a_start_unless_it_is_now_impossible():
+    calls, rng = [], np.random.default_rng(0)
+    with pm.Model() as model:
+        pm.Normal("a")
+    likelihood = Likelihood(
+        model, estimator=lambda point, _: calls.append(1) or (0.0 if point["a"] < 2 else -np.inf)
+    )
+    assert first_state(likelihood, np.zeros(1), None, rng, np.array([1.5])).position == 1.5
+    assert len(calls) == 1
+    assert abs(first_state(likelihood, np.zeros(1), None, rng, np.array([2.5])).position) < 1

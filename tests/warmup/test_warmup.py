@@ -1,5 +1,7 @@
 """Warm-up finds hard posteriors, and the proposals that it fits are valid."""
 
+from types import SimpleNamespace
+
 import arviz as az
 import numpy as np
 import pymc as pm
@@ -12,9 +14,11 @@ from scipy import special, stats
 
 from pymc_pmmh import MarkovProcess, compile_likelihood
 from pymc_pmmh.estimators.twisted.workspace import TwistedFilter
+from pymc_pmmh.mcmc.moves import Block, State
 from pymc_pmmh.mcmc.proposals import Proposal
 from pymc_pmmh.mcmc.shear import ShearMap
 from pymc_pmmh.warmup.importance import Pool, density_of
+from pymc_pmmh.warmup.search import Search
 
 pytestmark = pytest.mark.usefixtures("only_twisted")
 
@@ -226,3 +230,13 @@ def test_estimates_that_are_nearly_all_zero_do_not_collapse_the_fit():
         pm.Normal("a", shape=2)
     a = sample(model, 400, tune=500, estimator=lambda _, rng: 0 if rng.random() < 0.04 else -np.inf)
     assert_mean(a.posterior.a**2, 1, 0.15)
+
+
+def test_a_cliff_in_the_estimates_does_not_shrink_the_axes_of_a_search():
+    def visit(_, x):
+        return State(x, -x @ x / 2, 0.0, SimpleNamespace(log_z=-1000.0 * (x[0] > 1.1)))
+
+    search = Search(Block(np.arange(3), -1), visit, np.random.default_rng(1))
+    search.axes = np.eye(3)
+    list(search.by_parabola(visit(None, np.zeros(3))))
+    np.testing.assert_allclose(search.axes @ search.axes.T, np.eye(3), atol=1e-6)
