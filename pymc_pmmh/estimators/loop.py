@@ -6,7 +6,7 @@ auxiliary filter of Pitt and Shephard (1999).
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from pymc_pmmh.numerics.native import call, entry, inline, reduction, routine
 from pymc_pmmh.numerics.random import fill_normal, split, uniform
 from pymc_pmmh.numerics.resampling import exponentiate, gather, spread, systematic
 
-LOOK_AHEAD, PROPAGATE, WEIGH = range(STAGES := 3)
+LOOK_AHEAD, PROPAGATE, WEIGH = cast("list[int]", np.arange(STAGES := 3))
+"""Numba would compile a function once for each Python integer that it is called with."""
 UNCHANGED = -1
 """The first of a step's parents, if there was no resampling."""
 
@@ -151,7 +152,7 @@ def advance(
             if _has_live_nan(frame[component], log_weights):
                 _discard_invalid(frame[component], log_weights, memory.invalid)
 
-        _share_stage(plan, memory, step, WEIGH, 0)
+        _share_stage(plan, memory, step, WEIGH, np.int64(0))
 
         for row in range(memory.history.shape[1]):
             copy(frame[row], memory.history[slot, row])
@@ -166,7 +167,7 @@ def advance(
         top, total, _ = _normalise(memory, log_weights)
         log_z += top + log(total / count)
         if total > 0.0:  # One point of a systematic sample is a draw by the weights.
-            systematic(weights, total, uniform(seed, -2), 1, memory.parents[depth])
+            systematic(weights, total, uniform(seed, -2), np.int64(1), memory.parents[depth])
     return log_z
 
 

@@ -112,7 +112,7 @@ def _try_paths(
     u, m = pointer(f.vectors[0]), pointer(f.vectors[1])
     fill(scores, 0.0, VECTOR)
     for step in range(first, f.plan.first_step[unit + 1]):
-        kind, out = step_at(kinds, unit, step, first, d, 0)
+        kind, out = step_at(kinds, unit, step, first, d, np.int64(0))
         at, trial = kind.at, c.trials[step - first]
         for lane in range(VECTOR):
             for i in range(size * (step > first)):

@@ -32,12 +32,10 @@ def _finite(value: float) -> float:
 
 
 @inline
-def _product(
+def _small_product(
     out: Any, x: Any, matrix: Any, rows: int, columns: int, shape: int, lanes: int, count: int
 ) -> None:
-    """`matrix_product`, whose vectors may be narrower than those of the loops that must wait."""
-    if columns > 2:
-        return matrix_product(out, x, matrix, rows, columns, shape, lanes, count)
+    """`matrix_product` in vectors as wide as those of the loops that wait for it."""
     for i in range(rows):
         for n in range(count):
             total = 0.0
@@ -68,6 +66,7 @@ def look_ahead(frame: Frame, k: int, logged: tuple[bool, ...], softened: bool) -
     d, size, twist, predicted = frame.coordinates, frame.size, frame.log_twist, frame.predicted
     at, lanes, is_logged = columns(d, k, 0), _lanes(max(d, k)), np.array(logged)
     room, any_logged = max(d, k) * lanes, any(logged)
+    multiply = _small_product if d <= 2 else matrix_product
 
     def kernel(env: Any, row: Any, particles: Any, width: int, key: int) -> None:
         m, product, log_twist, shrink = stack(room), stack(room), stack(LANES), stack(LANES)
@@ -80,7 +79,7 @@ def look_ahead(frame: Frame, k: int, logged: tuple[bool, ...], softened: bool) -
                     own[n] = log(own[n])
                 for n in range(count):
                     own[n] = _finite(own[n] * scale - offset)
-            _product(product, m, shift(row, at.Q), d, d, LOWER, lanes, count)
+            multiply(product, m, shift(row, at.Q), d, d, LOWER, lanes, count)
             fill(log_twist, 0.0, count)
             for i in range(d):
                 for n in range(count):
@@ -95,7 +94,7 @@ def look_ahead(frame: Frame, k: int, logged: tuple[bool, ...], softened: bool) -
                 log_twist[n], product[n] = value, block[size * width + n] + value
             store(log_twist, shift(block, twist * width), count)
             store(product, shift(block, size * width), count)
-            _product(product, m, shift(row, at.gain), k, d, FULL, lanes, count)
+            multiply(product, m, shift(row, at.gain), k, d, FULL, lanes, count)
             for j in range(k):
                 own = shift(product, j * lanes)
                 for n in range(count):
@@ -139,7 +138,7 @@ def steer(frame: Frame, k: int, gaussians: int) -> Any:
     """
     size, twist, centre, g = frame.size, frame.log_twist, frame.centre, gaussians
     at, lanes = columns(frame.coordinates, k, 0), _lanes(g)
-    room = max(g, 1) * lanes
+    room, multiply = max(g, 1) * lanes, _small_product if g <= 2 else matrix_product
 
     def kernel(env: Any, row: Any, particles: Any, width: int, key: int) -> None:
         white, noise, squares, log_ratio = stack(room), stack(room), stack(LANES), stack(LANES)
@@ -150,7 +149,7 @@ def steer(frame: Frame, k: int, gaussians: int) -> Any:
                 store(shift(block, (size + 1 + j) * width), shift(white, j * lanes), count)
                 for n in range(0, count, 2):
                     white[j * lanes + n + 1] = -white[j * lanes + n]
-            _product(noise, white, shift(row, at.root), g, g, UPPER, lanes, count)
+            multiply(noise, white, shift(row, at.root), g, g, UPPER, lanes, count)
             if share > 0.0:  # `noise` is still measured from its centre.
                 turn = uniform(split(key, 0), start)
                 for n in range(count):
@@ -162,7 +161,7 @@ def steer(frame: Frame, k: int, gaussians: int) -> Any:
                         noise[j * lanes + n] = where(
                             squares[n] < share, plain, noise[j * lanes + n]
                         )
-                _product(white, noise, shift(row, at.whitener), g, g, UPPER, lanes, count)
+                multiply(white, noise, shift(row, at.whitener), g, g, UPPER, lanes, count)
             fill(squares, 0.0, count), fill(log_ratio, log_height, count)
             for j in range(g):
                 for n in range(count):
