@@ -33,7 +33,8 @@ def _learn(
     peaks = (yield from find_peaks(chain, rounds, earlier)) if is_few else []
     if tune >= SHORTEST and len(peaks) < 2 and not chain.options.random_walk_only and target.force:
         together, chain.tuner.together = chain.tuner.together, True
-        if found := (yield from _learn_surrogate(chain, target.force, tune, earlier)):
+        found = yield from _learn_surrogate(chain, target.force, tune, earlier)
+        if found.proposal:
             return (found.proposal,), found.moves
         chain.tuner.together = together
     if is_few:
@@ -52,15 +53,14 @@ def _learn(
 
 def _learn_surrogate(
     chain: TuningChain, force: PriorForce, tune: int, earlier: np.ndarray | None
-) -> Work[Learnt | None]:
+) -> Work[Learnt]:
     """By the cheaper route, and by the other if that one fails or proves untrue."""
     routes = [learn_by_values, learn_by_gradients][int(force.parameters.discrete.any()) :]
-    found = None
+    best = Learnt(None, 0, -1.0, np.zeros(0))
     for learn in routes[:: -1 if force.has_cheap_gradients else 1]:
-        found = (yield from learn(chain, force, tune, found.draws if found else earlier)) or found
-        if found and found.trust > TRUSTED:
-            break
-    return found
+        if best.trust < TRUSTED and (found := (yield from learn(chain, force, tune, earlier))):
+            best, earlier = max(best, found, key=lambda own: own.trust), found.draws
+    return best
 
 
 class WarmUp:

@@ -59,8 +59,9 @@ def learn_by_gradients(
     for number, share in enumerate(WINDOW_MOVES):
         more = directions * (number < len(WINDOW_MOVES) - 1)  # The last shows what kicks alone do.
         moves = max(math.ceil(share * tune), FEWEST_MOVES)
-        if not (last := (yield from window(residual, t, dynamics, position, moves, more, rng))):
-            return None
+        last = yield from window(residual, t, dynamics, position, moves, more, rng)
+        if last is None:
+            return Learnt(None, 0, 0.0, pool[-1].positions[pool[-1].weights == 1]) if pool else None
         position, dynamics, positions = last.positions[-1].copy(), last.dynamics, last.positions
         if number == len(WINDOW_MOVES) - 1:
             break

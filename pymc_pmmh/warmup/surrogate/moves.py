@@ -15,11 +15,12 @@ from pymc_pmmh.warmup.tuning_chain import TuningChain, Work, best_moves
 
 
 class Learnt(NamedTuple):
-    proposal: Hamiltonian
+    proposal: Hamiltonian | None
     moves: int
     trust: float
     """About the share of its worth that a move keeps, as what it follows is not the posterior."""
     draws: np.ndarray
+    """From about the posterior, with which another route can begin."""
 
 
 def expected_acceptance(errors: np.ndarray) -> float:
