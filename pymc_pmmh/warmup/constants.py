@@ -155,6 +155,8 @@ MOST_POOLED, OVERTIME = 16, 3
 """Estimates for each tuning draw, and by what factor more while rounds lie far apart."""
 GOOD_SPREAD, ATTEMPTS = 1.0, 3
 """The sd of its errors above which a surrogate is refined again, and how often."""
+WILD = 5.0
+"""The sd of its errors from which a surrogate is taken to have a false peak."""
 WARM_EXCESS = 2.2
 """The estimates for each term after a warm start, which spends none on getting there."""
 BURN_IN = 80

@@ -25,6 +25,7 @@ from pymc_pmmh.warmup.constants import (
     TETHERS,
     TOGETHER,
     WARM_EXCESS,
+    WILD,
 )
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.ascent import ascend
@@ -73,7 +74,8 @@ def learn_by_values(
             pool = yield from _comparable(rounds, pool)
     else:
         pool, first = yield from _from_earlier(rounds, dynamics, earlier)
-        if not first or (distance := _distance(pool, first.check)) > 8 * TOGETHER:
+        distance = _distance(pool, first.check) if first else np.inf
+        if not first or (distance > 8 * TOGETHER and first.spread < WILD):
             chain.state, chain.keeps_seeds = cold
             return (yield from learn_by_values(chain, force, tune, None))
         if first.spread < GOOD_SPREAD and distance < 2 * TOGETHER:
@@ -187,10 +189,13 @@ def _candidate(rounds: Rounds, surrogate: Surrogate, dynamics: Dynamics) -> Work
     chain, force = rounds.chain, rounds.force
     target = surrogate_posterior(force, surrogate)
     tuned = metric.tune(target, dynamics, chain.state.position, chain.rng)
-    chain.retune_among(tuned.draws, COUNTS[-1])
-    check = yield from evaluate(chain, force, tuned.draws[:: len(tuned.draws) // CHECKS])
-    errors = np.nan_to_num(check.errors(surrogate), nan=-1e9).clip(-1e9)
-    spread = _spread(errors[errors > -1e9]) if (errors > -1e9).any() else np.inf
+    for count in (CHECKS // 5, CHECKS):
+        check = yield from evaluate(chain, force, tuned.draws[:: len(tuned.draws) // count])
+        errors = np.nan_to_num(check.errors(surrogate), nan=-1e9).clip(-1e9)
+        spread = _spread(errors[errors > -1e9]) if (errors > -1e9).any() else np.inf
+        # At a false peak the estimators would be tuned for places that do not matter.
+        if count < CHECKS and spread < WILD + 2 * math.sqrt(chain.tuner.variance):
+            chain.retune_among(tuned.draws, COUNTS[-1])
     return Candidate(surrogate, tuned, check, errors, spread)
 
 
