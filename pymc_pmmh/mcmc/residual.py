@@ -29,7 +29,8 @@ class Residual:
         self.cost = OVERHEAD + sum(own.cost for own in derivatives)
         self.evaluations = 0
         self.seen: list[tuple[Any, ...]] = []
-        """If it `records`: the target's arguments at each evaluation, and the results."""
+        """If it `records`: the target's arguments at each evaluation, the level, the log
+        likelihood and the gradient."""
 
     def evaluate(self, t: SurrogatePosterior) -> tuple[float, np.ndarray]:
         """At the target's latest point: the whole log density, and the residual's gradient.
@@ -45,7 +46,9 @@ class Residual:
         if math.isfinite(level):
             masked, gradient = self._pull_back(t.arguments, np.concatenate(gradients))
             if math.isfinite((level := level + float(masked)) + gradient.sum()):
-                self.seen += [(t.arguments.copy(), level, gradient)] if self.records else []
+                self.seen += [
+                    (t.arguments.copy(), level, level - t.result[0], gradient)
+                ] * self.records
                 return level, gradient
         return -np.inf, np.full(self.force.size, np.nan)
 

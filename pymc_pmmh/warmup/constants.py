@@ -177,8 +177,9 @@ FEWEST_MOVES = 20
 """However short the warm-up, since a window must adapt its kicks."""
 DIRECTIONS = 50, 1.5
 """In which a window must take gradients: so many, and so many more for each feature."""
-KICKED_AGREEMENT, KICKED_ACCEPTANCE = 0.72, 0.7
-"""The mean of exp(−|log ratio| / 2) that kicks aim for, and the acceptance that this gives.
+AGREEMENT, LENIENCE, KICKED_ACCEPTANCE = 0.72, 0.15, 0.7
+"""The mean of exp(−|log ratio| / 2) that kicks aim for, by how much less suits moves that only
+explore, and the acceptance that kicks then get.
 
 Unlike the acceptance, the first is not flattered by a chain that is still climbing.
 """

@@ -127,8 +127,8 @@ def test_a_fit_by_groups_agrees_with_one_of_all_features_together():
 
 
 @settings(derandomize=True, deadline=None, max_examples=10)
-@given(st.integers(0, 2**32), st.integers(3, 12))
-def test_a_fit_to_gradients_recovers_a_polynomial(seed, size):
+@given(st.integers(0, 2**32), st.integers(3, 12), st.sampled_from([0, 0.2]))
+def test_a_fit_to_gradients_recovers_a_polynomial_despite_a_bias(seed, size, bias):
     rng = np.random.default_rng(seed)
     root, (i, j, k) = np.eye(size) + rng.normal(0, 0.1, (size, size)), rng.integers(size, size=3)
 
@@ -137,7 +137,9 @@ def test_a_fit_to_gradients_recovers_a_polynomial(seed, size):
 
     x = rng.normal(size=(300, size))
     slopes = polynomial(x[:, None] + 1e-20j * np.eye(size)).imag * 1e20
-    surrogate = fit_to_gradients(x, slopes, np.ones(300), np.zeros(size, bool), True)
+    surrogate = fit_to_gradients(
+        x, polynomial(x), slopes + bias, np.ones(300), np.zeros(size, bool), True
+    )
     fresh, memory = rng.normal(0, 0.7, (20, size)), (np.zeros(size), np.zeros((5, size + 1)))
     assert np.std([evaluate(surrogate, own, *memory) - polynomial(own) for own in fresh]) < 0.01
 

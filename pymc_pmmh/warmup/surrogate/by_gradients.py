@@ -19,6 +19,7 @@ from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.residual import Residual
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 from pymc_pmmh.warmup.constants import (
+    AGREEMENT,
     CHECKS,
     CLOSE_FIT,
     DIRECTIONS,
@@ -27,6 +28,7 @@ from pymc_pmmh.warmup.constants import (
     KICKED_ACCEPTANCE,
     KICKED_COST,
     KICKED_SHARE,
+    LENIENCE,
     RESCALING,
     SAFE_SPACING,
     WINDOW_MOVES,
@@ -60,16 +62,16 @@ def learn_by_gradients(
         more = directions * (number < len(WINDOW_MOVES) - 1)  # The last shows what kicks alone do.
         moves = max(math.ceil(share * tune), FEWEST_MOVES)
         last = yield from window(residual, t, dynamics, position, moves, more, rng)
-        if last is None:
+        if last is None or (number > 3 and last.agreement < AGREEMENT - LENIENCE):
             return Learnt(None, 0, 0.0, pool[-1].positions[pool[-1].weights == 1]) if pool else None
         position, dynamics, positions = last.positions[-1].copy(), last.dynamics, last.positions
         if number == len(WINDOW_MOVES) - 1:
             break
         # The first window has a poor surrogate and may still be arriving, so it serves only once.
         pool = [*pool[-2:] * (number > 1), points_seen(residual, t, last.levels, 2 * directions)]
-        met, features, slopes, weights = map(np.concatenate, zip(*pool, strict=True))
+        met, features, values, slopes, weights = map(np.concatenate, zip(*pool, strict=True))
         if (typical := weights == 1).sum() > len(t.features):
-            surrogate = fit_to_gradients(features, slopes, weights, force.warps, number > 0)
+            surrogate = fit_to_gradients(features, values, slopes, weights, force.warps, number > 0)
             t = surrogate_posterior(force, surrogate)
             dynamics = dynamics._replace(root=metric.among(t, met[typical], dynamics.root))
         if number > 1 and last.errors.std() < CLOSE_FIT:
@@ -105,7 +107,7 @@ def _finish(
     proposal = Hamiltonian(force, t.surrogate, dynamics, 1, share, residual, strides)
     expected = with_noise(acceptance or KICKED_ACCEPTANCE, chain.tuner.variance)
     learnt = yield from finish(chain, proposal, tuned, expected, share * kicks, spent)
-    return learnt._replace(trust=trust)
+    return learnt._replace(trust=trust * learnt.trust)
 
 
 def _first_surrogate(

@@ -16,6 +16,7 @@ from pymc_pmmh.warmup.surrogate.polynomial import (
     Polynomial,
     columns_of,
     padded,
+    scaled_bowl,
     solver,
     standardised,
 )
@@ -30,8 +31,10 @@ def local_quadratic(features: np.ndarray, slopes: np.ndarray) -> Surrogate:
 
 
 def fit_to_gradients(
-    features: np.ndarray, slopes: np.ndarray, weights: np.ndarray, warps: np.ndarray, bends: bool
-) -> Surrogate:
+    features: np.ndarray, values: np.ndarray, slopes: np.ndarray, weights: np.ndarray,
+    warps: np.ndarray, bends: bool,
+) -> Surrogate:  # fmt: skip
+    """Unless it `bends`, it has no terms above the second degree."""
     (count, size), typical = features.shape, weights >= 0.5
     blank, z = standardised(features, typical, warps)
     slopes = (slopes / blank.scale / np.exp(blank.warp * (features - blank.centre))).T * weights
@@ -73,6 +76,11 @@ def fit_to_gradients(
             coefficients, higher = _least_squares(monomials, z, weights, precisions, left, apart)
         slopes = slopes - higher
     fitted = Polynomial(*quadratic(slopes), padded(monomials, size), coefficients)
+    if room > 0:  # An approximate gradient may be biased. Stein's factor spares a true one.
+        errors = values - fitted.at(z) - scaled_bowl(blank.scaling, concave[1], z)
+        errors = (errors - np.average(errors, weights=weights**2)) * weights
+        noise, tilt = apart(errors).var() * size / (count - size), errors @ projection
+        fitted.linear[:] += tilt[:-1] * max(1 - noise / ((tilt @ linear).var() + 1e-300), 0)
     return fitted.beyond(blank, concave, z[:, typical])
 
 

@@ -66,4 +66,4 @@ def finish(
         CAUTION * slowness(min(expected, acceptance + 0.05))[best], spent / costs[best]
     )
     moves = min(moves * moves_with_hops(chain.target.parameters), MAX_MOVES)
-    return Learnt(proposal, moves, reach**2, tuned.draws)
+    return Learnt(proposal, moves, reach**2 * min((acceptance + 0.2) / expected, 1), tuned.draws)

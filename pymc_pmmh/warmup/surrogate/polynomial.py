@@ -66,6 +66,11 @@ def solver(gram: np.ndarray, ridge: np.ndarray | float) -> Callable[[np.ndarray]
     return partial(cho_solve, factor, check_finite=False)
 
 
+def scaled_bowl(scaling: np.ndarray, curvature: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """The term of a surrogate by which some features scale its whole curvature."""
+    return scaling @ z[:-1] * (z[:-1] * (curvature @ z[:-1])).sum(axis=0) / 2
+
+
 class Polynomial(NamedTuple):
     linear: np.ndarray
     curvature: np.ndarray
@@ -102,8 +107,9 @@ class Polynomial(NamedTuple):
         linear, curvature = concave
         z = z[:, :: 1 + z.shape[1] // 1000]
         rest = self._replace(linear=self.linear - linear, curvature=self.curvature - curvature)
-        bowl = (z[:-1] * (curvature @ z[:-1])).sum(axis=0) / 2
-        low, high = np.quantile(rest.at(z) + bowl * (blank.scaling @ z[:-1]), [0.005, 0.999])
+        low, high = np.quantile(
+            rest.at(z) + scaled_bowl(blank.scaling, curvature, z), [0.005, 0.999]
+        )
         return blank._replace(
             linear=np.array([linear, rest.linear]), curvature=np.array([curvature, rest.curvature]),
             factors=rest.factors, coefficients=rest.coefficients,

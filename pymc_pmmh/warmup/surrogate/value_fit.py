@@ -19,6 +19,7 @@ from pymc_pmmh.warmup.surrogate.polynomial import (
     Polynomial,
     columns_of,
     padded,
+    scaled_bowl,
     solver,
     standardised,
 )
@@ -157,8 +158,8 @@ def fit_to_values(
     concave = fitted.concave(z[:, typical])
     # A variance or a dispersion scales the curvature in all the other features at once.
     if room > 3 * len(groups.shared):
-        bowl = (z[:-1] * (concave[1] @ z[:-1])).sum(axis=0) / 2
-        rest = apart(columns := z[groups.shared] * bowl * weights)
+        columns = scaled_bowl(np.eye(size)[groups.shared], concave[1], z) * weights
+        rest = apart(columns)
         blank.scaling[groups.shared] = scaling = solver(rest @ rest.T, 1.0)(rest @ left)
         fitted = with_shared_terms(left - scaling @ columns)
     return fitted.beyond(blank, concave, z[:, typical])

@@ -17,7 +17,7 @@ from pymc_pmmh.mcmc.dynamics import (
 from pymc_pmmh.mcmc.hamiltonian import run
 from pymc_pmmh.mcmc.integers import hop, moves_with_hops
 from pymc_pmmh.mcmc.residual import Residual
-from pymc_pmmh.warmup.constants import KICKED_AGREEMENT, MOST_KICKS
+from pymc_pmmh.warmup.constants import AGREEMENT, LENIENCE, MOST_KICKS
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.polynomial import solver
 from pymc_pmmh.warmup.tuning_chain import Work
@@ -26,7 +26,8 @@ from pymc_pmmh.warmup.tuning_chain import Work
 class Points(NamedTuple):
     positions: np.ndarray
     features: np.ndarray
-    slopes: np.ndarray  # Of the approximate log likelihood, in the features.
+    values: np.ndarray  # Of the approximate log likelihood.
+    slopes: np.ndarray  # Its gradient in the features.
     weights: np.ndarray
 
 
@@ -35,7 +36,7 @@ def points_seen(
 ) -> Points:
     """Some of those since the last call. Points far below the `typical` levels count for less."""
     size, count = len(t.position), len(t.features)
-    arguments, levels, gradients = map(np.array, zip(*residual.seen, strict=True))
+    arguments, levels, values, gradients = map(np.array, zip(*residual.seen, strict=True))
     residual.seen.clear()
     low, median = np.quantile(typical, [0.25, 0.5])
     depths = (median - levels) / (4 * (median - low) + 4)
@@ -49,7 +50,9 @@ def points_seen(
         )
         jacobian /= (norms := np.sqrt(np.einsum("ij,ij->j", jacobian, jacobian)) + 1e-300)
         slopes[i] += solver(jacobian.T @ jacobian, 1e-12)(gradients[row] @ jacobian) / norms
-    return Points(found[:, count:], found[:, :count], slopes, 1 / depths[kept].clip(1) ** 2)
+    return Points(
+        found[:, count:], found[:, :count], values[kept], slopes, 1 / depths[kept].clip(1) ** 2
+    )
 
 
 class Level(NamedTuple):
@@ -72,6 +75,7 @@ class Window(NamedTuple):
     levels: np.ndarray
     errors: np.ndarray
     dynamics: Dynamics
+    agreement: float  # Of the kicked moves.
 
 
 def window(
@@ -87,28 +91,33 @@ def window(
     residual.anchor_here()
 
     def judge(new: np.ndarray, log_ratio: float) -> float:
+        """Make a move, and say how well the approximation agrees with what proposed it."""
         nonlocal position, here
+        if (new == position).all():  # The leapfrog steps were rejected.
+            return AGREEMENT - LENIENCE
         gain = log_ratio + (there := level_at(residual, t, new)).lp - here.lp
         if gain > -rng.standard_exponential():
             position, here = new, there
-        return gain
+        return math.exp(-abs(gain) / 2)
 
+    def adapted(time: float, agreement: float, pace: float) -> float:
+        return min(time * math.exp(1.5 * pace * (agreement - AGREEMENT)), 2 * dynamics.length)
+
+    reach, agreements = dynamics.spacing, []
     for number in range(moves):
         pace = 1 / math.sqrt(1 + number / 3)
-        new, log_ratio, _, report = run(t, dynamics, position, 1, rng, residual)
-        # If the leapfrog steps were rejected, only a blow-up tells against the kicks.
-        agreement = KICKED_AGREEMENT * (report[0, 0] > 0.01)
-        if (new != position).any():
-            agreement = math.exp(-abs(judge(new, log_ratio)) / 2)
-        spacing = dynamics.spacing * math.exp(1.5 * pace * (agreement - KICKED_AGREEMENT))
-        if not here.lp > -np.inf or (kicks := dynamics.length / spacing) > MOST_KICKS:
+        agreements.append(judge(*run(t, dynamics, position, 1, rng, residual)[:2]))
+        # Where the surrogate is good, denser kicks cannot help: the gradients are at fault.
+        spacing = max(adapted(dynamics.spacing, agreements[-1], pace), reach / 2)
+        if not here.lp > -np.inf or dynamics.length / spacing > MOST_KICKS:
             return None
         unkicked = np.vstack([run(t, dynamics, position, 1, rng).report for _ in range(3)])
-        dynamics = metric.adapted(dynamics, unkicked, pace / 2)
-        dynamics = dynamics._replace(spacing=min(spacing, 2 * dynamics.length))
-        short = dynamics._replace(length=dynamics.length * min(1, 2 / kicks))
-        for _ in range(math.ceil(directions / moves)):
-            judge(*run(t, short, position, 2 + 2 * (kicks < 2), rng)[:2])
+        dynamics = metric.adapted(dynamics, unkicked, pace / 2)._replace(spacing=spacing)
+        for _ in range(count := math.ceil(directions / moves)):
+            # Repeats go further, once one trajectory may have its whole length.
+            short = dynamics._replace(length=min(reach, dynamics.length))
+            found = run(t, short, position, max(round(2 * reach / dynamics.length), 1), rng)
+            reach = adapted(reach, judge(*found[:2]) + LENIENCE, pace / math.sqrt(count))
             yield
         for _ in range(moves_with_hops(parameters) - 1):
             judge(
@@ -120,4 +129,4 @@ def window(
         yield
         visited.append((position, here.standard, here.error))
     positions, levels, errors = map(np.array, zip(*visited[moves // 4 :], strict=True))
-    return Window(positions, levels, errors, dynamics)
+    return Window(positions, levels, errors, dynamics, float(np.mean(agreements[moves // 4 :])))
