@@ -14,7 +14,7 @@ from numba import NumbaError
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pymc_pmmh.estimators.differences import by_differences
 from pymc_pmmh.estimators.likelihood import Likelihood
@@ -69,6 +69,8 @@ class PriorForce:
         }
         standard, position, log_jacobian = dict(point), dict(point), pt.zeros(())
         self.basis, self.is_standard = np.eye(count), np.zeros(size, bool)
+        self.hyper = parameters.in_priors.copy()
+        """Which coordinates set the location or the scale of others."""
         self.images = np.full(size, -1)
         """For each standard coordinate that moves only one feature, that feature."""
         for effects, basis in hierarchical_effects(parameters, values, natural, cut, exact, trial):
@@ -77,6 +79,8 @@ class PriorForce:
             mean, sd = substitute(effects.conditional(*data), point | whole)
             turned, back = point[value], mean + sd * point[value]
             self.is_standard[own_spans[value]] = True
+            for read in set(ancestors(effects[2:])) & set(values):
+                self.hyper[own_spans[read]] = True
             if basis is None:
                 self.images[own_spans[value]] = np.arange(count)[span]
             else:

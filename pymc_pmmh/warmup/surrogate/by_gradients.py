@@ -147,11 +147,11 @@ def _first_surrogate(
         first = yield from move_to(x)
         for i in range(force.size):
             scales[i] = 0 if force.parameters.discrete[i] else (yield from scale(i, first))
-        least_gain, gain = force.size / 20 + 1 if is_cold else np.inf, 0.0
-        # Effects must have found their places before the parameters of their prior may follow.
-        for free in (~force.parameters.in_priors, True)[not force.parameters.is_hierarchical :]:
-            x, gained = yield from ascend(levels, move_to, x, scales * free, least_gain)
-            gain += gained
+        least_gain = force.size / 20 + 1 if is_cold else np.inf
+        x, gain = yield from ascend(levels, move_to, x, scales * ~force.hyper, least_gain)
+        if force.hyper.any():  # Free, they would inflate the effects' scale and overfit.
+            freed, more = yield from ascend(levels, move_to, x, scales, least_gain)
+            x, gain = (freed, gain + more) if more > force.size else (x, gain)
     position = t.position.copy()
     residual.seen.clear()
     for offset in rng.normal(0, 0.01, (round(1.1 * len(t.features)) + 8, force.size)):
