@@ -177,10 +177,13 @@ class _Trial:
                 return kept
         if (new := self.estimator.learn(Method.TWISTED, self.thetas[0], count)) is None:
             return None
-        tried = [self._measure(new)]
-        if old.reference and tried[0].variances.mean() > 0.5:
-            tried.append(self._measure(old._replace(particles=count)))
-        return max(tried, key=lambda noise: noise.levels.clip(-1e100).mean())
+        fresh = self._measure(new)
+        if not old.reference:
+            return fresh
+        # A guide around the wrong mode of the path is quiet, and only its low level shows.
+        kept = self._measure(old._replace(particles=count))
+        lead = (kept.levels.clip(-1e100) - fresh.levels.clip(-1e100)).mean()
+        return kept if lead > (0 if fresh.variances.mean() > 0.5 else 0.5) else fresh
 
     def _refined(self, noise: Noise) -> Noise:
         """The noise near the best count. Only small noise falls as 1 / N, so jumps are checked."""
