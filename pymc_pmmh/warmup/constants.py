@@ -163,12 +163,17 @@ BURN_IN = 80
 """True moves at the end, which take the chain from the surrogate posterior to the real one."""
 CAUTION = 1.3
 """By which a chain is taken to be slower than it seems, since short runs seldom meet the tails."""
-
 CHECKS = 60
 """Fresh draws from a surrogate posterior at which it is put to the test."""
 
 # The surrogate, from gradients
 
+TINY_STEP, BENDS = 0.01, (1e-6, 10)
+"""The first step that measures a curvature, and the changes in log density that can be believed."""
+LEAST_GAIN = 1, 0.05
+"""That keeps an ascent going: so much, and so much more for each parameter."""
+CLOUD = 8, 1.1
+"""The gradients that fix the first quadratic: so many, and so many more for each feature."""
 RESCALING = 1000
 """The gain for each parameter after which an ascent measures its scales again, and goes on."""
 WINDOW_MOVES = 0.04, 0.04, 0.04, 0.06, 0.1, 0.16, 0.24, 0.4
@@ -177,7 +182,7 @@ FEWEST_MOVES = 20
 """However short the warm-up, since a window must adapt its kicks."""
 DIRECTIONS = 50, 1.5
 """In which a window must take gradients: so many, and so many more for each feature."""
-AGREEMENT, LENIENCE, KICKED_ACCEPTANCE = 0.72, 0.15, 0.7
+AGREEMENT, SLACK, KICKED_ACCEPTANCE = 0.72, 0.15, 0.7
 """The mean of exp(−|log ratio| / 2) that kicks aim for, by how much less suits moves that only
 explore, and the acceptance that kicks then get.
 
@@ -201,6 +206,8 @@ the moves and of the time, and the longest time between their kicks."""
 
 LEAPFROG_ACCEPTANCE, TURNING = 0.8, 0.15
 """The shares of trajectories that should be accepted, and make a U-turn: only the longest."""
+FIRST_TRAJECTORY = 0.3, 2.0
+"""The step and the length to begin with. A normal posterior suits about 0.8 and 2."""
 BATCH = 6
 """Trajectories between changes of the step."""
 ROUND = 1.5

@@ -10,9 +10,9 @@ from pymc_pmmh.warmup.constants import HEALTHY, MAX_MOVES, PACE, SHORTEST, TRUST
 from pymc_pmmh.warmup.importance import density_of
 from pymc_pmmh.warmup.mixtures import learn_mixture
 from pymc_pmmh.warmup.peaks import climb, find_peaks, stay
-from pymc_pmmh.warmup.surrogate.by_gradients import learn_by_gradients
-from pymc_pmmh.warmup.surrogate.by_values import learn_by_values
+from pymc_pmmh.warmup.surrogate.gradients.learn import learn_by_gradients
 from pymc_pmmh.warmup.surrogate.moves import Learnt
+from pymc_pmmh.warmup.surrogate.values.learn import learn_by_values
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 from pymc_pmmh.warmup.windows import first_proposals, learn_in_windows
 

@@ -15,9 +15,9 @@ from pymc_pmmh import MarkovProcess, resume, stored_proposals
 from pymc_pmmh.estimators.twisted.approximation import GaussianApproximation
 from pymc_pmmh.mcmc.surrogate import evaluate
 from pymc_pmmh.warmup import schedule
-from pymc_pmmh.warmup.surrogate import by_gradients
-from pymc_pmmh.warmup.surrogate.gradient_fit import fit_to_gradients
-from pymc_pmmh.warmup.surrogate.value_fit import find_groups, fit_to_values
+from pymc_pmmh.warmup.surrogate.gradients import learn
+from pymc_pmmh.warmup.surrogate.gradients.fit import fit_to_gradients
+from pymc_pmmh.warmup.surrogate.values.fit import find_groups, fit_to_values
 
 pytestmark = pytest.mark.usefixtures("only_twisted")
 
@@ -49,7 +49,7 @@ def misleading(self, theta, true=GaussianApproximation.evaluate):
 
 ROUTES = {
     "gradients": (),
-    "kicks alone": (by_gradients, "CLOSE_FIT", 0),
+    "kicks alone": (learn, "CLOSE_FIT", 0),
     "values": (schedule, "learn_by_gradients", lambda *_: iter(())),
     "a false approximation": (GaussianApproximation, "evaluate", misleading),
 }

@@ -71,10 +71,8 @@ def adapt(
         seen = []
         for batch in range(math.ceil(window / BATCH)):
             latest = run(target, dynamics, position, BATCH, rng)
-            dynamics, position = (
-                adapted(dynamics, latest.report, 1 / math.sqrt(1 + batch)),
-                latest.position,
-            )
+            dynamics = adapted(dynamics, latest.report, 1 / math.sqrt(1 + batch))
+            position = latest.position
             seen.append(latest.draws)
         if number < len(windows) - 1:
             later = np.concatenate(seen[len(seen) // 4 :])

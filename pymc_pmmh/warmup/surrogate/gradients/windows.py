@@ -17,7 +17,7 @@ from pymc_pmmh.mcmc.dynamics import (
 from pymc_pmmh.mcmc.hamiltonian import run
 from pymc_pmmh.mcmc.integers import hop, moves_with_hops
 from pymc_pmmh.mcmc.residual import Residual
-from pymc_pmmh.warmup.constants import AGREEMENT, LENIENCE, MOST_KICKS
+from pymc_pmmh.warmup.constants import AGREEMENT, MOST_KICKS, SLACK
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.polynomial import solver
 from pymc_pmmh.warmup.tuning_chain import Work
@@ -94,7 +94,7 @@ def window(
         """Make a move, and say how well the approximation agrees with what proposed it."""
         nonlocal position, here
         if (new == position).all():  # The leapfrog steps were rejected.
-            return AGREEMENT - LENIENCE
+            return AGREEMENT - SLACK
         gain = log_ratio + (there := level_at(residual, t, new)).lp - here.lp
         if gain > -rng.standard_exponential():
             position, here = new, there
@@ -117,14 +117,11 @@ def window(
             # Repeats go further, once one trajectory may have its whole length.
             short = dynamics._replace(length=min(reach, dynamics.length))
             found = run(t, short, position, max(round(2 * reach / dynamics.length), 1), rng)
-            reach = adapted(reach, judge(*found[:2]) + LENIENCE, pace / math.sqrt(count))
+            reach = adapted(reach, judge(*found[:2]) + SLACK, pace / math.sqrt(count))
             yield
         for _ in range(moves_with_hops(parameters) - 1):
-            judge(
-                *hop(
-                    position, parameters.discrete * 5 * (1 + abs(position)) ** 0.5, parameters, rng
-                )
-            )
+            strides = parameters.discrete * 5 * np.sqrt(1 + abs(position))
+            judge(*hop(position, strides, parameters, rng))
             yield
         yield
         visited.append((position, here.standard, here.error))

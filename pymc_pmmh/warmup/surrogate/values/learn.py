@@ -15,6 +15,7 @@ from pymc_pmmh.warmup.constants import (
     CHECKS,
     COUNTS,
     FEWEST,
+    FIRST_TRAJECTORY,
     FLATTENING,
     GOOD_FIT,
     GOOD_SPREAD,
@@ -29,16 +30,16 @@ from pymc_pmmh.warmup.constants import (
 )
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.ascent import ascend
-from pymc_pmmh.warmup.surrogate.climb import climb
 from pymc_pmmh.warmup.surrogate.moves import Learnt, finish, with_noise
-from pymc_pmmh.warmup.surrogate.record import (
+from pymc_pmmh.warmup.surrogate.values.climb import climb
+from pymc_pmmh.warmup.surrogate.values.record import (
     Record,
     evaluate,
     features_and_slopes,
     noise_here,
     probe,
 )
-from pymc_pmmh.warmup.surrogate.rounds import Rounds
+from pymc_pmmh.warmup.surrogate.values.rounds import Rounds
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 
@@ -66,7 +67,7 @@ def learn_by_values(
         scales, _ = yield from probe(chain, force)
     points = chain.state.position + scales * chain.rng.normal(size=(50, len(scales)))
     rounds = Rounds(chain, force, groups, features_and_slopes(force, points)[0].std(axis=0))
-    dynamics = Dynamics(np.diag(np.where(force.is_standard, 1.0, scales)), 0.3, 1.5)
+    dynamics = Dynamics(np.diag(np.where(force.is_standard, 1.0, scales)), *FIRST_TRAJECTORY)
     if earlier is None:
         pool, dynamics = yield from climb(rounds, dynamics, scales)
         if chain.keeps_seeds and len(pool):  # Too few particles would tilt the whole surrogate.

@@ -14,8 +14,8 @@ from pymc_pmmh.warmup.constants import (
     STEP_TRIAL,
 )
 from pymc_pmmh.warmup.surrogate import metric
-from pymc_pmmh.warmup.surrogate.record import Record, noise_here
-from pymc_pmmh.warmup.surrogate.rounds import Rounds
+from pymc_pmmh.warmup.surrogate.values.record import Record, noise_here
+from pymc_pmmh.warmup.surrogate.values.rounds import Rounds
 from pymc_pmmh.warmup.tuning_chain import Work
 
 

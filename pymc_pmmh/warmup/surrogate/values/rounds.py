@@ -11,8 +11,13 @@ from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate
 from pymc_pmmh.warmup.constants import EXCESS, FEWEST, LEAN
 from pymc_pmmh.warmup.surrogate import metric
-from pymc_pmmh.warmup.surrogate.record import Record, evaluate, exact_part, features_and_slopes
-from pymc_pmmh.warmup.surrogate.value_fit import Groups, fit_to_values
+from pymc_pmmh.warmup.surrogate.values.fit import Groups, fit_to_values
+from pymc_pmmh.warmup.surrogate.values.record import (
+    Record,
+    evaluate,
+    exact_part,
+    features_and_slopes,
+)
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 

@@ -9,7 +9,7 @@ from pymc_pmmh.mcmc.dynamics import SurrogatePosterior, log_density, surrogate_p
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 from pymc_pmmh.mcmc.surrogate import evaluate as polynomial
-from pymc_pmmh.warmup.surrogate.value_fit import Groups, find_groups
+from pymc_pmmh.warmup.surrogate.values.fit import Groups, find_groups
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 

@@ -7,38 +7,35 @@ import math
 
 import numpy as np
 
+from pymc_pmmh.estimators.likelihood import SHARED
 from pymc_pmmh.mcmc.dynamics import (
     Dynamics,
     SurrogatePosterior,
-    standard_density,
-    standardise,
     surrogate_posterior,
 )
 from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.residual import Residual
-from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 from pymc_pmmh.warmup.constants import (
     AGREEMENT,
     CHECKS,
     CLOSE_FIT,
     DIRECTIONS,
     FEWEST_MOVES,
+    FIRST_TRAJECTORY,
     GOOD_ACCEPTANCE,
     KICKED_ACCEPTANCE,
     KICKED_COST,
     KICKED_SHARE,
-    LENIENCE,
-    RESCALING,
     SAFE_SPACING,
+    SLACK,
     WINDOW_MOVES,
 )
 from pymc_pmmh.warmup.surrogate import metric
-from pymc_pmmh.warmup.surrogate.ascent import ascend
-from pymc_pmmh.warmup.surrogate.gradient_fit import fit_to_gradients, local_quadratic
+from pymc_pmmh.warmup.surrogate.gradients.fit import fit_to_gradients
+from pymc_pmmh.warmup.surrogate.gradients.start import first_surrogate
+from pymc_pmmh.warmup.surrogate.gradients.windows import Points, level_at, points_seen, window
 from pymc_pmmh.warmup.surrogate.moves import Learnt, expected_acceptance, finish, with_noise
-from pymc_pmmh.warmup.surrogate.record import evaluate
-from pymc_pmmh.warmup.surrogate.windows import Points, level_at, points_seen, window
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 
@@ -50,19 +47,18 @@ def learn_by_gradients(
         return None
     position = chain.state.position if earlier is None else earlier[-1].copy()
     residual, rng = Residual(force, force.parameters.constrain(position)[2], True), chain.rng
-    if not (found := (yield from _first_surrogate(residual, position, earlier is None, rng))):
+    if not (found := (yield from first_surrogate(residual, position, earlier is None, rng))):
         return None
     t, position = surrogate_posterior(force, found[0]), found[1]
-    dynamics = Dynamics(
-        metric.by_curvature(t, position, force.parameters.discrete), 0.3, 2.0, SAFE_SPACING
-    )
+    root = metric.by_curvature(t, position, force.parameters.discrete)
+    dynamics = Dynamics(root, *FIRST_TRAJECTORY, SAFE_SPACING)
     directions = round(np.dot(DIRECTIONS, [1, len(t.features)]))
     pool: list[Points] = []
     for number, share in enumerate(WINDOW_MOVES):
         more = directions * (number < len(WINDOW_MOVES) - 1)  # The last shows what kicks alone do.
         moves = max(math.ceil(share * tune), FEWEST_MOVES)
         last = yield from window(residual, t, dynamics, position, moves, more, rng)
-        if last is None or (number > 3 and last.agreement < AGREEMENT - LENIENCE):
+        if last is None or (number > 3 and last.agreement < AGREEMENT - SLACK):
             return Learnt(None, 0, 0.0, pool[-1].positions[pool[-1].weights == 1]) if pool else None
         position, dynamics, positions = last.positions[-1].copy(), last.dynamics, last.positions
         if number == len(WINDOW_MOVES) - 1:
@@ -93,11 +89,14 @@ def _finish(
     force, dynamics, spent = residual.force, tuned.dynamics, residual.evaluations * residual.cost
     chain.begin_among(tuned.draws)
     residual = Residual(force, chain.state.estimate.theta)
-    trial = tuned.draws[:: 1 + 2 * len(tuned.draws) // CHECKS]
-    estimates = (yield from evaluate(chain, force, trial)).lp
-    with np.errstate(invalid="ignore"):
-        errors = estimates - [level_at(residual, t, own.copy()).lp for own in trial]
-    trust = expected_acceptance(errors) / with_noise(1.0, chain.tuner.variance)
+    errors = []
+    for position in tuned.draws[:: 1 + 2 * len(tuned.draws) // CHECKS].copy():
+        state = chain.target.visit(chain.state, position, SHARED, chain.keeps_seeds, chain.rng)
+        errors.append(
+            (float(state.lp) if state else -np.inf) - float(level_at(residual, t, position).lp)
+        )
+        yield
+    trust = expected_acceptance(np.array(errors)) / with_noise(1.0, chain.tuner.variance)
 
     dynamics = dynamics._replace(spacing=min(dynamics.spacing, SAFE_SPACING))
     kicks = residual.cost * dynamics.length / dynamics.spacing
@@ -108,55 +107,3 @@ def _finish(
     expected = with_noise(acceptance or KICKED_ACCEPTANCE, chain.tuner.variance)
     learnt = yield from finish(chain, proposal, tuned, expected, share * kicks, spent)
     return learnt._replace(trust=trust * learnt.trust)
-
-
-def _first_surrogate(
-    residual: Residual, position: np.ndarray, is_cold: bool, rng: np.random.Generator
-) -> Work[tuple[Surrogate, np.ndarray] | None]:
-    """The quadratic at a point near the top, and that point. Effects are non-centred on the way."""
-    force = residual.force
-    t, (x, slope) = surrogate_posterior(force, flat(len(force.warps))), np.empty((2, force.size))
-    standardise(t, position, x)
-
-    def levels(x: np.ndarray) -> Work[tuple[float, float]]:
-        standard_density(t, x)
-        level, gradient = residual.evaluate(t)
-        slope[:] = gradient + t.result[1:]
-        yield
-        return level, level - float(t.point[-1]) - force.parameters.constrain(t.position)[0]
-
-    def move_to(_: np.ndarray) -> Work[np.ndarray]:
-        residual.anchor_here()
-        yield
-        return slope.copy()
-
-    def scale(i: int, first: np.ndarray) -> Work[float]:
-        """The sd of one coordinate given the others, from a step that is neither lost nor wild."""
-        step = math.copysign(0.01, first[i])
-        for _ in range(8):
-            yield from levels(x + step * (np.arange(force.size) == i))
-            if 1e-6 < (bend := abs((slope[i] - first[i]) * step)) < 10:
-                return min(
-                    abs(step) / math.sqrt(bend), 1.0 if force.parameters.bounded[i] else np.inf
-                )
-            step *= 100 if bend <= 1e-6 else 0.03
-        return 1.0
-
-    gain, scales = np.inf, np.empty(force.size)
-    while (top := (yield from levels(x))[0]) > -np.inf and gain > RESCALING * force.size:
-        first = yield from move_to(x)
-        for i in range(force.size):
-            scales[i] = 0 if force.parameters.discrete[i] else (yield from scale(i, first))
-        least_gain = force.size / 20 + 1 if is_cold else np.inf
-        x, gain = yield from ascend(levels, move_to, x, scales * ~force.hyper, least_gain)
-        if force.hyper.any():  # Free, they would inflate the effects' scale and overfit.
-            freed, more = yield from ascend(levels, move_to, x, scales, least_gain)
-            x, gain = (freed, gain + more) if more > force.size else (x, gain)
-    position = t.position.copy()
-    residual.seen.clear()
-    for offset in rng.normal(0, 0.01, (round(1.1 * len(t.features)) + 8, force.size)):
-        yield from levels(x + offset * scales) if top > -np.inf else ()
-    if len(residual.seen) <= len(t.features):
-        return None
-    cloud = points_seen(residual, t, np.array([top - 1e9]), len(residual.seen))
-    return local_quadratic(cloud.features, cloud.slopes), position

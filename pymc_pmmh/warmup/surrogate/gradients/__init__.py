@@ -1,0 +1,1 @@
+"""Learning the surrogate from gradients, in a time that grows about as the parameters do."""

@@ -1,0 +1,1 @@
+"""Learning the surrogate from estimates alone, as simulators and black boxes need."""
