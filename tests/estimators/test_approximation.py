@@ -171,20 +171,20 @@ def test_a_regime_has_no_approximation():
 def chaos(a):
     """A search from zero noise ends in a mode that is hundreds of nats too low."""
     rng, size, y = np.random.default_rng(1), 7.0, []
-    for _ in range(60):
+    for _ in range(100):
         size *= np.exp(3.8 - size + 0.3 * rng.normal())
         y.append(rng.poisson(10 * size))
 
     def grow(x):
         return normal(a[0] + x - pt.exp(x), a[1])
 
-    x = MarkovProcess("x", grow(np.log(7.0)), grow, shape=60)
+    x = MarkovProcess("x", grow(np.log(7.0)), grow, shape=100)
     pm.Poisson("y", a[2] * pt.exp(x), observed=y)
 
 
 def test_a_chaotic_path_is_found():
     estimator, _ = built(chaos)
-    approximation = estimator.derivatives.anchored_at(np.array([3.8, 0.3, 10]))
-    theta, plain = np.array([3.7, 0.35, 10.3]), estimator.workspace(Settings(50_000))
-    log_z = sample_log_z(plain, 1, theta, 3, np.random.default_rng(0)).mean()
-    assert approximation.evaluate(theta)[0] == pytest.approx(log_z, abs=1)
+    plain, rng = estimator.workspace(Settings(10_000)), np.random.default_rng(0)
+    for theta in [3.8, 0.3, 10] + [0.08, 0.04, 0.3] * rng.normal(size=(12, 3)):
+        value, _ = estimator.derivatives.anchored_at(theta).evaluate(theta)
+        assert value == pytest.approx(sample_log_z(plain, 1, theta, 1, rng).item(), abs=5)

@@ -45,11 +45,13 @@ def learn_reference(
     paths = int(np.clip(8000 // steps // (1 + size // 16), 12, 48))
     unguided = learner.unguided(logged)
     # Particles find modes that a search does not, and a search starts where particles cannot.
-    starts = (
-        learner.sample(unguided, 64, paths // 3),
+    # A chaotic series often loses 64 of them. With a large state, more would be dear.
+    explorers = 256 if parts.layout.is_process and size <= 8 else 64
+    tried = (
+        learner.sample(unguided, explorers, paths // 3),
         learner.sample(learner.mode(unguided), 16, paths // 3),
     )
-    sample = max(starts, key=lambda own: own.level)
+    sample = max(tried, key=lambda own: own.level)
     if sample.level == -np.inf:
         return None
     for _ in range(LEARNING_ROUNDS):
