@@ -9,6 +9,7 @@ import pymc as pm
 from pymc_pmmh.model.latents import Latent
 from pymc_pmmh.model.names import dims_in_fit
 from pymc_pmmh.model.observations import Term
+from pymc_pmmh.process.holes import warn_of_holes
 from pymc_pmmh.process.op import MarkovProcessRV
 from pymc_pmmh.process.schedule import check_labels
 from pymc_pmmh.process.values import Values
@@ -22,7 +23,9 @@ def check_same_times(
         rv, process = next(iter(latent.cells)), latent.dynamics
         dim = dims_in_fit(model, rv.name, rv.ndim)[latent.time_axes[0]]
         check_labels(process.name, dim, coords, process.has_times)
-        clocks.append((process, dim, isinstance(rv.owner.op, MarkovProcessRV)))
+        if not (is_ours := isinstance(rv.owner.op, MarkovProcessRV)):
+            warn_of_holes(rv.name, dim, coords.get(dim), takes_times=False)
+        clocks.append((process, dim, is_ours))
     for (a, dim_a, a_is_ours), (b, dim_b, b_is_ours) in combinations(clocks, 2):
         labels_a, labels_b = coords.get(dim_a), coords.get(dim_b)
         share_labels = dim_a == dim_b or (labels_a is not None and labels_a == labels_b)

@@ -13,6 +13,7 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
 
 from pymc_pmmh.process.dynamics import Dynamics
 from pymc_pmmh.process.graphs import draws_in
+from pymc_pmmh.process.holes import warn_of_holes
 from pymc_pmmh.process.op import make_paths
 from pymc_pmmh.process.schedule import (
     Clock,
@@ -90,6 +91,8 @@ def MarkovProcess(
     grid, start = _read_times(name, times, t0, max_dt, [*lengths, None, None][:leading])
     if len(dims) >= leading:
         check_labels(name, dims[leading - 1], model.coords, has_times=times is not None)
+        if times is None:
+            warn_of_holes(name, dims[leading - 1], model.coords.get(dims[leading - 1]))
     if isinstance(reset, Mapping):
         raise TypeError(
             f"`reset` of '{name}' must be a list of names, such as {list(reset)}, and not a dict: "
