@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from scipy.special import logsumexp
 
 from pymc_pmmh.analysis.maximum.quasi_newton import QuasiNewton
 from pymc_pmmh.analysis.output import with_progress
 from pymc_pmmh.estimators.likelihood import SHARED, Likelihood
 from pymc_pmmh.mcmc.moves import FEW, Block, State, Target
+from pymc_pmmh.process.graphs import rebuild
 from pymc_pmmh.warmup.constants import COUNTS
 from pymc_pmmh.warmup.importance import standard_error
 from pymc_pmmh.warmup.peaks import climb, find_peaks
@@ -55,6 +57,12 @@ class _Objective(Target):
                     "values in turn in `fixed`, and compare the results."
                 )
         self.blocks = [Block(np.flatnonzero(self.is_free), SHARED)]
+        terms = rebuild(self.parameters.potentials, self.parameters.placeholders)
+        self._potentials = terms and self.parameters.compile([pt.add(0.0, *map(pt.sum, terms))])
+
+    def potentials(self, theta: np.ndarray) -> float:
+        """Those that read no latent value. A chain has them in its prior, but they may be data."""
+        return float(self._potentials(theta)[0]) if self._potentials else 0.0
 
     def natural(self, position: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(self.held), self.parameters.constrain(position)[2], self.held)
@@ -66,7 +74,9 @@ class _Objective(Target):
         new = super().visit(state, position, owner, keeps_seeds, rng, self.natural(position))
         if new is None or self.is_posterior:
             return new
-        return new._replace(log_prior=(new.log_prior - new.log_jacobian) * self.prior)
+        if self.prior:
+            return new._replace(log_prior=new.log_prior - new.log_jacobian)
+        return new._replace(log_prior=self.potentials(new.estimate.theta))
 
 
 def find_maximum(
@@ -77,8 +87,9 @@ def find_maximum(
     """The parameters of greatest likelihood or, with `prior`, of greatest posterior density.
 
     Those in `fixed` are held at the given values, which gives a point of a profile. Without
-    `prior`, the priors serve only to bound the parameters and to start the search. The standard
-    errors come from the curvature at the maximum, and `log_likelihood` from fresh runs there.
+    `prior`, the priors serve only to bound the parameters and to start the search. Every Potential
+    counts as likelihood, as in PyMC's `datalogp`. The standard errors come from the curvature at
+    the maximum, and `log_likelihood` from fresh runs there.
     """
     likelihood = Likelihood(pm.modelcontext(model), latent, guide, estimator)
     parameters, rng = likelihood.parameters, np.random.default_rng(random_seed)
@@ -104,7 +115,7 @@ def find_maximum(
     )
     return Maximum(
         parameters.to_point(theta), parameters.to_point(errors),
-        float(logsumexp(runs) - np.log(RUNS)), standard_error(runs),
+        float(logsumexp(runs) - np.log(RUNS)) + objective.potentials(theta), standard_error(runs),
     )  # fmt: skip
 
 

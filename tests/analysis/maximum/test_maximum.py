@@ -102,6 +102,26 @@ def test_many_correlated_parameters_take_few_estimates(noise, tolerance, squares
     assert len(calls) < squares * 25**2
 
 
+@pytest.mark.parametrize("fixed", [{}, {"sd": 2.0}])
+def test_potentials_count_as_likelihood(fixed):
+    """Two thirds of the rows are censored, and the prior is far from the maximum."""
+    y = np.random.default_rng(0).normal(3, 2, 600)
+    seen, censored = y[y < 2], (y >= 2).sum()
+
+    def log_likelihood(mu, sd=2.0):
+        return stats.norm.logpdf(seen, mu, sd).sum() + censored * stats.norm.logsf(2, mu, sd)
+
+    with pm.Model():
+        mu, sd = pm.Normal("mu", 0, 0.1), pm.HalfNormal("sd")
+        pm.Normal("y", mu, sd, observed=seen)
+        pm.Potential("censored", censored * pm.logcdf(pm.Normal.dist(-mu, sd), -2))
+        pm.Potential("constraint", pm.math.switch(mu > -1, 0, -np.inf))
+        found = find_maximum(latent=[], fixed=fixed, random_seed=1, progressbar=False)
+    point, top = best(log_likelihood, [3, 2][: 2 - len(fixed)])
+    np.testing.assert_allclose([*found.point.values()][: len(point)], point, atol=5e-3)
+    assert found.log_likelihood == pytest.approx(top, abs=1e-3)
+
+
 def test_refusals(model):
     with pytest.raises(KeyError, match="'sigam'"):
         find_maximum(model, fixed={"sigam": 1})
