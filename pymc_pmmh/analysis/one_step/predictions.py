@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -103,13 +104,13 @@ def one_step_ahead(
         rows[variable.name] = draw_rows(
             structure.parameters, layout, variable, *place, thetas, whole_states[layout], rng
         )
-    predictive, observed = _for_arviz(variables, rows)
+    predictive, observed, coords = _for_arviz(variables, rows, model.coords)
     paths = (rv for process in likelihood.processes for rv in process.cells)
     states = {rv.name: (dims_in_fit(model, rv.name, rv.ndim), filtered[rv]) for rv in paths}
     samples = {"chain": [0], "draw": range(draws)}
     groups = {
-        "posterior_predictive": as_dataset(predictive, model.coords, samples),
-        "observed_data": as_dataset(observed, model.coords, {}),
+        "posterior_predictive": as_dataset(predictive, coords, samples),
+        "observed_data": as_dataset(observed, coords, {}),
         "filtered": as_dataset(states, model.coords, samples),
     }
     return xr.DataTree.from_dict(groups)
@@ -151,9 +152,14 @@ def _states(
     return thetas, predicted, filtered, wholes
 
 
-def _for_arviz(variables: Sequence[Observed], rows: Mapping[str, np.ndarray]) -> tuple[Any, Any]:
-    """The draws and the data. ArviZ's plots need vectors, and take NaN for a value below all."""
-    predictive, observed = {}, {}
+def _for_arviz(
+    variables: Sequence[Observed], rows: Mapping[str, np.ndarray], coords: Mapping[str, Any]
+) -> tuple[Any, Any, Any]:
+    """The draws, the data and their coords.
+
+    ArviZ's plots need vectors, and take NaN for a value below all.
+    """
+    predictive, observed, coords = {}, {}, dict(coords)
     for own in variables:
         predictive[own.name] = own.dims, rows[own.name]
         if (seen := ~np.isnan(own.data)).all():
@@ -162,4 +168,6 @@ def _for_arviz(variables: Sequence[Observed], rows: Mapping[str, np.ndarray]) ->
             name = f"{own.name}_observed"
             predictive[name] = (f"{name}_dim_0",), rows[own.name][:, seen]
             observed[name] = (f"{name}_dim_0",), own.data[seen].astype(own.whole.dtype)
-    return predictive, observed
+            if seen.ndim == 1 and (labels := coords.get(own.dims[0])):
+                coords[f"{name}_dim_0"] = list(compress(labels, seen))
+    return predictive, observed, coords

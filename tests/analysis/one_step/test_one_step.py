@@ -5,6 +5,7 @@ from functools import cache
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
@@ -100,14 +101,15 @@ def test_a_guide_of_the_user_does_not_leak_the_data_that_it_reads(series):
 
 
 def test_arviz_sees_no_gaps(series):
-    truth, model = series
-    result = one_step_ahead({"sigma": 0.8}, model=model, draws=200, **QUIET)
+    truth, dates = series[0], pd.date_range("2001", periods=12, freq="MS")
+    result = one_step_ahead({"sigma": 0.8}, model=truth.model(dates), draws=200, **QUIET)
     seen = ~np.isnan(truth.y)
     assert list(result.observed_data) == ["y_observed"]
     np.testing.assert_array_equal(result.observed_data.y_observed, truth.y[seen])
     np.testing.assert_array_equal(
         result.posterior_predictive.y_observed, result.posterior_predictive.y[..., seen]
     )
+    assert result.observed_data.y_observed.indexes["y_observed_dim_0"].equals(dates[seen])
     az.plot_ppc_pit(result), az.plot_ppc_interval(result)
     pyplot.close("all")
 
