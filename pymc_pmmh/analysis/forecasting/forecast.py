@@ -18,10 +18,10 @@ from pymc_pmmh.analysis.forecasting.feedback import carried_with_feedback
 from pymc_pmmh.analysis.forecasting.future_data import FutureData
 from pymc_pmmh.analysis.forecasting.future_model import FutureModel
 from pymc_pmmh.analysis.forecasting.future_times import (
-    Continuation,
+    TimeLabels,
     continuations,
-    future_labels,
     leaves_the_fitted_times,
+    time_labels,
 )
 from pymc_pmmh.analysis.forecasting.interventions import intervene
 from pymc_pmmh.analysis.forecasting.projection import Projection
@@ -32,7 +32,7 @@ from pymc_pmmh.model.names import dims_in_fit
 
 def forecast(
     idata: xr.DataTree, periods: int | None = None, *, times: Any = None,
-    data: Mapping[str, Any] | None = None, origin: Any = None, do: Mapping[Any, Any] | None = None,
+    data: Any = None, origin: Any = None, do: Mapping[Any, Any] | None = None,
     model: pm.Model | None = None, latent: Any = None, guide: Any = None, random_seed: Any = None,
     progressbar: bool = True,
 ) -> xr.DataTree:  # fmt: skip
@@ -51,8 +51,10 @@ def forecast(
     times
         In place of `periods`, the later times at which to keep the state.
     data
-        The future rows, and only those, of each `pm.Data` that varies with time. One that is
-        observed takes the forecast's own draws, unless it is given here.
+        A dict or a data frame with the future rows of each `pm.Data` that varies with time. Rows
+        that are labelled with times are found by label; an array holds the future rows only, and a
+        number stands for all of them. A `pm.Data` that is observed takes the forecast's own draws,
+        unless it is given here.
     origin
         The label of the fitted time from which to go on, by default the last. `periods` and `data`
         count from it. The path up to there has seen all the data, so this is no backtest.
@@ -86,7 +88,8 @@ def forecast(
         draws, back, changed, partial(time_axis, fit.likelihood),
     )  # fmt: skip
     future_data = FutureData(future)
-    rows = future_data.read(data or {})
+    labels = time_labels(processes, fit.model.coords, times is None)
+    rows = future_data.read({} if data is None else data, labels)
     carried, feeds = carried_with_feedback(future_data, rows)
     if any(leaves_the_fitted_times(p.layout.timeline.times, p.start, p.times) for p in processes):
         future_data.check_all_given(carried, rows)
@@ -103,7 +106,7 @@ def forecast(
     results, lost = Projection(fit, processes, future, carried, feeds, progressbar).run(
         thetas, seed
     )
-    predictions = _labelled(fit, results, carried, processes, times is None)
+    predictions = _labelled(fit, results, carried, labels)
     if back:
         predictions.attrs["times_after_origin"] = back
     if lost.any():
@@ -117,23 +120,17 @@ def forecast(
 
 
 def _labelled(
-    fit: Fit, results: Mapping[str, np.ndarray], carried: Carried, processes: list[Continuation],
-    regular: bool,
-) -> xr.Dataset:  # fmt: skip
+    fit: Fit, results: Mapping[str, np.ndarray], carried: Carried, times: Mapping[str, TimeLabels]
+) -> xr.Dataset:
     """A dim that has only its future rows loses the model's labels, which are the past's."""
     model = fit.model
     variables = {name: (dims_in_fit(model, name, v.ndim - 1), v) for name, v in results.items()}
     rows = (carried.rows | carried.deterministics).items()
     cut = {variables[name][0][own.axis] for name, own in rows if len(own.positions)}
     coords = {dim: labels for dim, labels in model.coords.items() if dim not in cut}
-    for layout, start, times in processes:
-        for dim, length in layout.time_lengths.items():
-            past, labels = layout.timeline.times[:, -length:], model.coords.get(dim)
-            own_start = start + length - layout.timeline.length
-            coords[dim] = future_labels(labels, past, own_start, times, regular)
+    coords |= {dim: own.future for dim, own in times.items()}
     # Data that read lags have fewer rows than the path, and so a dim that ends as its does.
-    timed = (dim for own in processes for dim in own.layout.time_lengths)
-    ends = {model.coords[dim][-1]: dim for dim in timed if model.coords.get(dim)}
+    ends = {model.coords[dim][-1]: dim for dim in times if model.coords.get(dim)}
     for name, own in rows:
         dim = variables[name][0][own.axis] if len(own.positions) else ""
         time = ends.get((model.coords.get(dim) or [None])[-1])

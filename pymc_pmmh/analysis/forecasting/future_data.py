@@ -1,18 +1,20 @@
 """The future rows that a user gives for a model's `pm.Data`: none missing, and none ignored."""
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from pymc_pmmh.analysis.forecasting.carried import Carried
 from pymc_pmmh.analysis.forecasting.future_model import FutureModel
+from pymc_pmmh.analysis.forecasting.future_times import TimeLabels
+from pymc_pmmh.analysis.forecasting.labelled_rows import as_labelled, columns_of, rows_for
 from pymc_pmmh.analysis.forecasting.readers import RefusedError
 from pymc_pmmh.process.values import Values
 
@@ -50,25 +52,59 @@ class FutureData:
 
     def _back(self, variable: Variable) -> int:
         """How many fitted rows lie after the origin. Data that are no series only grow."""
-        dim, length = self._dim(variable), len(self.past[variable])
-        is_near = any(abs(length - own) <= 1 for own in self.time_lengths.values())
-        is_observed = variable in ancestors(self.model.rvs_to_values.values())
-        is_series = dim in self.time_lengths or (dim is None and is_near) or is_observed
-        return self.future.back * is_series
+        dim = self._dim(variable)
+        is_series = dim in self.time_lengths or (dim is None and self._time_dim(variable))
+        return self.future.back * bool(is_series or self._is_observed(variable))
 
-    def read(self, data: Mapping[str, Any]) -> Rows:
+    def _is_observed(self, variable: Variable) -> bool:
+        return variable in ancestors(self.model.rvs_to_values.values())
+
+    def _time_dim(self, variable: Variable) -> str | None:
+        """The time that a variable follows. Read at a lag or a lead, it may be a row off."""
+        dim, coords = self._dim(variable), self.model.coords
+        if dim in self.time_lengths:
+            return dim
+        if labels := coords.get(dim):
+            ends = (own for own in self.time_lengths if (coords.get(own) or ())[-1:] == labels[-1:])
+            return next(ends, None)
+        off = {own: abs(len(self.past[variable]) - n) for own, n in self.time_lengths.items()}
+        return min((own for own in off if off[own] <= 1), key=off.__getitem__, default=None)
+
+    def _columns(self, frame: Any) -> dict[str, Any]:
+        columns = columns_of(frame, [v.name for v in self.past], self.time_lengths)
+        if observed := [name for name in columns if self._is_observed(self.model[name])]:
+            warnings.warn(
+                f"`data` has columns for {observed}, which are observed. The forecast reads them "
+                "in place of its own draws: drop them, unless they are known in advance.",
+                stacklevel=4,
+            )
+        return columns
+
+    def _values(
+        self, variable: Variable, given: Any, times: Mapping[str, TimeLabels]
+    ) -> np.ndarray:
+        """What was given for a variable, as an array with the forecast's times in order."""
+        past, axis, time = self.past[variable], self._axis(variable), self._time_dim(variable)
+        given, index = as_labelled(given, self._dims(variable), axis, self.model.coords)
+        values = np.ma.filled(np.ma.asarray(given, float), np.nan)
+        if time and not values.ndim:
+            return np.moveaxis(np.full((self.periods, *past.shape[1:]), values), 0, axis)
+        if index is None or index.empty or not time or values.ndim != past.ndim:
+            return values
+        is_aligned = bool(self.model.coords.get(self._dim(variable)))
+        is_aligned |= len(past) == self.time_lengths[time]
+        rows = rows_for(variable.name, index, times[time], may_skip=is_aligned)
+        return values[(slice(None),) * axis + (rows,)]
+
+    def read(self, data: Any, times: Mapping[str, TimeLabels]) -> Rows:
         """The argument `data` of `forecast`, checked."""
         rows = {}
-        for name, given in data.items():
+        for name, given in (self._columns(data) if hasattr(data, "columns") else data).items():
             if (variable := self.model.named_vars.get(name)) not in self.past:
                 known = [v.name for v in self.past]
                 raise KeyError(f"`data` names '{name}', but the model's `pm.Data` are {known}.")
             past, dims, axis = self.past[variable], self._dims(variable), self._axis(variable)
-            if isinstance(given, xr.DataArray) and set(given.dims) == set(dims):
-                coords = self.model.coords
-                others = (dim for dim in given.indexes if dim != dims[axis] and coords.get(dim))
-                given = given.sel({dim: list(coords[dim]) for dim in others}).transpose(*dims)
-            future = np.ma.filled(np.ma.asarray(given, float), np.nan)
+            future = self._values(variable, given, times)
             if future.ndim != past.ndim or np.moveaxis(future, axis, 0).shape[1:] != past.shape[1:]:
                 raise ValueError(
                     f"`data` must hold future rows of '{name}', whose shape is "

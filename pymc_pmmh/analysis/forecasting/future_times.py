@@ -1,7 +1,8 @@
 """The times that a forecast keeps, and their labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,22 @@ class Continuation(NamedTuple):
     start: int
     """The position of the origin in its path."""
     times: np.ndarray
+
+
+class TimeLabels(NamedTuple):
+    """The labels of a time dim, by which future rows of data are found."""
+
+    fitted: pd.Index
+    future: Any
+    """Those that the forecast gets, which may be guesses, or mere positions."""
+    known: pd.Index
+    """The first of those, as far as they are sure to be what the coordinate would have."""
+    in_step: bool
+    """Whether the forecast goes on in the steps of the fit."""
+
+    @property
+    def periods(self) -> int:
+        return len(self.future)
 
 
 def continuations(
@@ -85,6 +102,40 @@ def leaves_the_fitted_times(past: np.ndarray, start: int, future: np.ndarray) ->
     return not (np.isclose(fitted, future[:, : fitted.shape[1]], 1e-14, 0) | np.isnan(fitted)).all()
 
 
+def time_labels(
+    processes: Sequence[Continuation], coords: Mapping[str, Any], regular: bool
+) -> dict[str, TimeLabels]:
+    found = {}
+    for layout, start, times in processes:
+        for dim, length in layout.time_lengths.items():
+            past, labels = layout.timeline.times[:, -length:], coords.get(dim)
+            own_start = start + length - layout.timeline.length
+            future = future_labels(labels, past, own_start, times, regular)
+            fitted = _as_index(labels or ())
+            found[dim] = TimeLabels(fitted, future, _known(fitted, past[0], future), regular)
+    return found
+
+
+def _known(fitted: pd.Index, past: np.ndarray, future: Any) -> pd.Index:
+    if not len(fitted):
+        return fitted
+    if np.array_equal(fitted, past):
+        return pd.Index(future)
+    sure, count = set(fitted), len(future)
+    if _dates_at(fitted, past, past) is not None and _as_index(future).dtype.kind == "M":
+        return _as_index(future)
+    has_holidays = fitted.dtype.kind == "M" and not pd.DatetimeIndex(fitted, freq="infer").freq
+    if not has_holidays and (later := _next_labels(fitted, count)) is not None:
+        sure.update(later)
+    known = list(takewhile(sure.__contains__, _as_index(future)))
+    return _as_index(known) if known else fitted[:0]
+
+
+def _as_index(labels: Any) -> pd.Index:
+    index = pd.Index(list(labels))
+    return pd.DatetimeIndex(index) if index.inferred_type in ("date", "datetime") else index
+
+
 def future_labels(
     labels: Any, past: np.ndarray, start: int, future: np.ndarray, regular: bool
 ) -> Any:
@@ -123,9 +174,7 @@ def _later_labels(labels: Any, past: np.ndarray, future: np.ndarray, regular: bo
 
 def _next_labels(labels: Sequence[Any], count: int) -> Any:
     """The next labels of regular dates, periods, durations or numbers, or else None."""
-    index = pd.Index(list(labels))
-    if index.inferred_type in ("date", "datetime"):
-        index = pd.DatetimeIndex(index)
+    index = _as_index(labels)
     if isinstance(index, pd.PeriodIndex):
         return pd.period_range(index[-1], periods=count + 1)[1:]
     if isinstance(index, pd.DatetimeIndex):

@@ -27,7 +27,7 @@ def carry(data, step=lambda m, x, t, i: 0, mean=lambda m, x: 0, noise=pm.Normal.
     [latent] = structure.parts[0][0].latents
     draws = {m.b: np.array([0.0, -1.0]), x: np.arange(10.0).reshape(2, 5)}
     future = FutureData(FutureModel(structure, [(latent, np.array([[5.0, 6]]))], draws))
-    return future.carried(future.read(data))
+    return future.carried(future.read(data, {}))
 
 
 @pytest.mark.parametrize(
