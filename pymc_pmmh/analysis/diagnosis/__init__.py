@@ -1,1 +1,1 @@
-"""`diagnose`: whether a run can be trusted."""
+"""`diagnose`: whether the sampler worked."""

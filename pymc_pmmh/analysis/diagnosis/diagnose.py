@@ -1,4 +1,4 @@
-"""Whether a run can be trusted."""
+"""Whether the sampler worked."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ NOISY = 3.0
 """A variance of log Ẑ at which chains stick."""
 SPREAD_VALUES, SUSPECT_VALUES = 100, 20
 """Of a latent variable's values, we test some evenly spread, and those where chains differ most."""
+WORKED = "The sampler shows no fault. This does not say whether the model suits the data."
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Diagnosis:
         return not self.problems
 
     def __repr__(self) -> str:
-        verdict = "The run can be trusted." if self.ok else "The run needs attention."
+        verdict = WORKED if self.ok else "The run needs attention."
         return "\n".join([verdict, *self.summary, *(f"- {problem}" for problem in self.problems)])
 
 
@@ -194,7 +195,7 @@ def diagnose(
     idata: xr.DataTree, *, model: pm.Model | None = None, latent: Any = None, guide: Any = "auto",
     estimator: Callable[..., Any] | None = None, random_seed: Any = None, progressbar: bool = True,
 ) -> Diagnosis:  # fmt: skip
-    """Say in a few lines whether a run can be trusted, and what to change if not.
+    """Say in a few lines whether the sampler worked, and what to change if not.
 
     `model`, `guide` and `estimator` are those that `PMMH` had.
     """

@@ -31,7 +31,7 @@ def healthy():
 def test_a_healthy_run_passes(healthy):
     verdict = diagnose(healthy[1], model=healthy[0], **QUIET)
     assert verdict.ok
-    assert "can be trusted" in str(verdict)
+    assert "sampler shows no fault" in str(verdict)
     assert verdict.noise.max() < 1
 
 
