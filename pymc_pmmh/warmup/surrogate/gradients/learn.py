@@ -92,9 +92,8 @@ def _finish(
     errors = []
     for position in tuned.draws[:: 1 + 2 * len(tuned.draws) // CHECKS].copy():
         state = chain.target.visit(chain.state, position, SHARED, chain.keeps_seeds, chain.rng)
-        errors.append(
-            (float(state.lp) if state else -np.inf) - float(level_at(residual, t, position).lp)
-        )
+        lp = float(state.lp) if state else -np.inf
+        errors.append(lp - float(level_at(residual, t, position).lp))
         yield
     trust = expected_acceptance(np.array(errors)) / with_noise(1.0, chain.tuner.variance)
 
