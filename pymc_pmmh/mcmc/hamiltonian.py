@@ -8,17 +8,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pymc_pmmh.compiler.callbacks import Callback
-from pymc_pmmh.mcmc.dynamics import (
-    Dynamics,
+from pymc_pmmh.mcmc.integers import hop, moves_with_hops
+from pymc_pmmh.mcmc.prior_force import PriorForce
+from pymc_pmmh.mcmc.residual import Residual
+from pymc_pmmh.mcmc.surrogate import Surrogate, flat
+from pymc_pmmh.mcmc.trajectories import (
+    Leapfrog,
     SurrogatePosterior,
     surrogate_posterior,
     trajectories,
     walk,
 )
-from pymc_pmmh.mcmc.integers import hop, moves_with_hops
-from pymc_pmmh.mcmc.prior_force import PriorForce
-from pymc_pmmh.mcmc.residual import Residual
-from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 
 WALK_SHARE, SHORT_SHARE = 0.02, 0.1
 """Of moves that are a random walk, and that are one short trajectory if none are kicked.
@@ -38,17 +38,17 @@ class Run(NamedTuple):
 
 
 def run(
-    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, count: int,
+    target: SurrogatePosterior, leapfrog: Leapfrog, position: np.ndarray, count: int,
     rng: np.random.Generator, residual: Residual | None = None,
 ) -> Run:  # fmt: skip
     """Without a `residual` there are no kicks."""
     if residual:
         residual.target = target
     else:
-        dynamics = dynamics._replace(spacing=math.inf)
+        leapfrog = leapfrog._replace(spacing=math.inf)
     new, key = position.copy(), int(rng.random() * 2.0**63)
     record = np.empty((count, 3, len(new))), np.empty((count, 2))
-    log_ratio = trajectories(target, dynamics, new, key, id(residual), *record)
+    log_ratio = trajectories(target, leapfrog, new, key, id(residual), *record)
     Callback.raise_error()
     return Run(new, log_ratio, *record)
 
@@ -57,7 +57,7 @@ def run(
 class Hamiltonian:
     force: PriorForce
     surrogate: Surrogate
-    dynamics: Dynamics
+    leapfrog: Leapfrog
     repeats: int = 1
     """The trajectories in a move without kicks."""
     kicked: float = 0.0
@@ -76,18 +76,18 @@ class Hamiltonian:
         """A new position, the log of its Hastings ratio, and whether it is no random walk."""
         if len(self.strides) and rng.random() > 1 / moves_with_hops(self.force.parameters):
             return *hop(current, self.strides, self.force.parameters, rng), False
-        size, dynamics, kind = len(current), self.dynamics, rng.random() - WALK_SHARE
+        size, leapfrog, kind = len(current), self.leapfrog, rng.random() - WALK_SHARE
         if kind < 0:
-            step = rng.normal(0, 2 / math.sqrt(size), size) @ dynamics.root
+            step = rng.normal(0, 2 / math.sqrt(size), size) @ leapfrog.root
             return *walk(self._target, current, step), False
         count, residual = (1, self.residual) if kind < self.kicked else (self.repeats, None)
         if kind < SHORT_SHARE and not self.kicked:
-            length = min(dynamics.length, 1.0) * 10 ** -rng.random()
-            count, dynamics = 1, dynamics._replace(step=min(dynamics.step, length), length=length)
-        return *run(self._target, dynamics, current, count, rng, residual)[:2], True
+            length = min(leapfrog.length, 1.0) * 10 ** -rng.random()
+            count, leapfrog = 1, leapfrog._replace(step=min(leapfrog.step, length), length=length)
+        return *run(self._target, leapfrog, current, count, rng, residual)[:2], True
 
     def pack(self) -> np.ndarray:
-        root, *scalars = self.dynamics
+        root, *scalars = self.leapfrog
         counts = len(self.surrogate.centre), len(self.surrogate.coefficients), self.repeats
         anchor = self.residual.theta if self.residual else ()
         parts = counts, self.kicked, scalars, root, *self.surrogate, self.strides, anchor
@@ -105,5 +105,5 @@ class Hamiltonian:
         pairs = zip(parts, empty, strict=True)
         root, *arrays = (part.reshape(like.shape).astype(like.dtype) for part, like in pairs)
         residual = Residual(force, anchor.copy()) if kicked else None
-        dynamics = Dynamics(root, *scalars)
-        return cls(force, Surrogate(*arrays), dynamics, int(repeats), kicked, residual, strides)
+        leapfrog = Leapfrog(root, *scalars)
+        return cls(force, Surrogate(*arrays), leapfrog, int(repeats), kicked, residual, strides)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from numba import NumbaError
 from pymc.pytensorf import rewrite_pregrad
+from pytensor import Out
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
@@ -21,7 +22,7 @@ from pymc_pmmh.estimators.likelihood import Likelihood
 from pymc_pmmh.estimators.protocol import Derivatives
 from pymc_pmmh.model.cut import narrowest_cut
 from pymc_pmmh.model.hierarchy import hierarchical_effects
-from pymc_pmmh.model.parameters import compiled, end_to_end
+from pymc_pmmh.model.parameters import end_to_end
 from pymc_pmmh.numerics.native import vector_function
 from pymc_pmmh.numerics.pytensor_internals import numba_funcify_ensure_cache
 from pymc_pmmh.process.graphs import copied, substitute
@@ -61,12 +62,10 @@ class PriorForce:
         ).astype(bool)
         """Which features are the log, or log odds, of a parameter."""
 
-        self._flat, count = pt.dvector(), len(self.warps)
-        spans = dict(zip(cut, end_to_end(sizes), strict=True))
-        point = {v: self._flat[span].reshape(v.type.shape) for v, span in own_spans.items()}
-        whole = {
-            v: pt.round(point[v]) for v, own in zip(values, typed, strict=True) if own is not v
-        }
+        count, spans = len(self.warps), dict(zip(cut, end_to_end(sizes), strict=True))
+        self._starts: dict[Variable, int] = {}
+        point = {v: self._read(span.start, v.type.shape) for v, span in own_spans.items()}
+        whole = {v: pt.round(point[v]) for v, t in zip(values, typed, strict=True) if t is not v}
         standard, position, log_jacobian = dict(point), dict(point), pt.zeros(())
         self.basis, self.is_standard = np.eye(count), np.zeros(size, bool)
         self.hyper = parameters.in_priors.copy()
@@ -74,8 +73,8 @@ class PriorForce:
         self.images = np.full(size, -1)
         """For each standard coordinate that moves only one feature, that feature."""
         for effects, basis in hierarchical_effects(parameters, values, natural, cut, exact, trial):
-            value, span = effects.value, spans[effects.image]
-            data = (self._flat[size + i * count :][span].reshape(value.type.shape) for i in (0, 1))
+            value, span, shape = effects.value, spans[effects.image], effects.value.type.shape
+            data = (self._read(size + i * count + span.start, shape) for i in range(2))
             mean, sd = substitute(effects.conditional(*data), point | whole)
             turned, back = point[value], mean + sd * point[value]
             self.is_standard[own_spans[value]] = True
@@ -85,53 +84,58 @@ class PriorForce:
                 self.images[own_spans[value]] = np.arange(count)[span]
             else:
                 turned, back = turned @ basis, back @ basis.T
-                self.basis[span, span] = np.kron(np.eye(math.prod(value.type.shape[:-1])), basis)
+                self.basis[span, span] = np.kron(np.eye(math.prod(shape[:-1])), basis)
             standard[value], position[value] = (turned - mean) / sd, back
             log_jacobian += pt.log(sd).sum()
 
-        self._natural, self._position = natural, position | whole
-        log_density, self._features = self._of_values([pt.add(log_prior, *exact), _joined(cut)])
-        log_jacobian, standard, position = self._of_values(
-            [log_jacobian, _joined(standard.values()), _joined(position.values())]
-        )
-        results = standard, _joined([self._features, position, log_jacobian])
-        both = _joined(self._with_gradient(log_density + log_jacobian, 0, 1))
-        self.standardise, self.to_features, self.pull_back = (
-            _compiled(self._flat, result, size + 3 * count) for result in (*results, both)
-        )
+        self._point, self._natural, self._position = [*point.values()], natural, position | whole
+        pulled = (self._read(size + 2 * count + spans[v].start, trial.shape(v)) for v in cut)
+        self._pulled = _product(cut, pulled)
+        self.standardise = self._compiled(self._of_values([*standard.values()]))
+        self.to_features = self._compiled(self._of_values([*cut, *position.values(), log_jacobian]))
+        self.pull_back = self._with_gradient(pt.add(log_prior, log_jacobian, *exact), self._pulled)
+
+    def _read(self, start: int, shape: tuple[int, ...]) -> Variable:
+        """A part of the vector. As an input of its own it costs PyTensor no Op to compile."""
+        self._starts[part := pt.tensor(dtype="float64", shape=shape)] = start
+        return part
 
     def _of_values(self, graphs: list[Variable]) -> list[Variable]:
         """As graphs of the vector alone, with the data as they now stand."""
         graphs, trial = substitute(graphs, self._position), self.parameters.trial
         shared = (v for v in graph_inputs(graphs) if isinstance(v, SharedVariable))
-        return substitute(
-            graphs, {v: pt.as_tensor(trial[v]) for v in shared if hasattr(v, "dtype")}
-        )
+        frozen = {v: pt.as_tensor(trial[v]) for v in shared if hasattr(v, "dtype")}
+        return substitute(graphs, frozen)
 
-    def _with_gradient(self, total: Variable, more: Any, sign: int) -> list[Variable]:
-        """A scalar, and the gradient of it and `more`, plus or minus that in the features."""
-        count = len(self.warps)
-        total, more, features = rewrite_pregrad(copied([total, pt.as_tensor(more), self._features]))
-        pulled = pt.vector(dtype="float64", shape=(count,))
-        cost = total + more + sign * (features * pulled).sum()
-        gradient = pt.grad(cost, self._flat, disconnected_inputs="ignore")[: self.size]
-        return substitute([total, gradient], {pulled: self._flat[self.size + 2 * count :]})
+    def _compiled(self, results: list[Variable]) -> Any:
+        inputs = [v for v in graph_inputs(results) if v in self._starts]
+        function = pm.compile(inputs, [Out(v, borrow=True) for v in results], mode="NUMBA")
+        jitted, key = numba_funcify_ensure_cache(function.maker.fgraph)
+        places = [(self._starts[v], v.type.shape) for v in inputs]
+        return vector_function(jitted, key, places, len(results))
+
+    def _with_gradient(self, total: Variable, more: Variable) -> Any:
+        """The function that gives a scalar, and the gradient of it plus `more`."""
+        total, more = rewrite_pregrad(copied(self._of_values([total, more])))
+        gradient = pt.grad(total + more, self._point, disconnected_inputs="ignore")
+        return self._compiled([total, *gradient])
 
     @cached_property
-    def gradients(self) -> tuple[list[Derivatives], Callable[..., Any]] | None:
-        """Each estimator's, if all have one, and a function of the vector and of what they give.
+    def gradients(self) -> tuple[list[Derivatives], Any] | None:
+        """Each estimator's, if all have one, and a function of the vector followed by theirs.
 
         It gives the log density of masked rows, and the likelihood's gradient less the features'.
         """
         found = [own.derivatives or by_differences(own) for own in self.likelihood.estimators]
         if len(derivatives := [own for own in found if own]) < len(found):
             return None
-        inputs = _joined(v for own in derivatives for v in (*self.parameters.inputs, *own.tables))
-        graphs = substitute([self.likelihood.exact_terms.masked, inputs], self._natural)
-        (masked, inputs), given = self._of_values(graphs), pt.dvector()
+        inputs = [v for own in derivatives for v in (*self.parameters.inputs, *own.tables)]
+        shapes, first = [*map(self.parameters.trial.shape, inputs)], self.size + 3 * len(self.warps)
+        spans = zip(end_to_end(map(math.prod, shapes)), shapes, strict=True)
+        given = _product(inputs, (self._read(first + span.start, shape) for span, shape in spans))
+        masked, given = substitute([self.likelihood.exact_terms.masked, given], self._natural)
         with _if_differentiable():
-            results = self._with_gradient(masked, (inputs * given).sum(), -1)
-            return derivatives, compiled([self._flat, given], results, trust_input=True)
+            return derivatives, self._with_gradient(masked, given - self._pulled)
         return None
 
     @property
@@ -139,8 +143,8 @@ class PriorForce:
         return all(own.derivatives for own in self.likelihood.estimators) and bool(self.gradients)
 
 
-def _joined(variables: Iterable[Variable]) -> Variable:
-    return pt.concatenate([pt.zeros(0), *(v.ravel() for v in variables)])
+def _product(left: Iterable[Variable], right: Iterable[Variable]) -> Variable:
+    return sum(((a * b).sum() for a, b in zip(left, right, strict=True)), pt.zeros(()))
 
 
 @contextmanager
@@ -172,9 +176,3 @@ def _latent_graphs(likelihood: Likelihood) -> tuple[list[Variable], list[Variabl
             graphs += [*latent.dynamics.init, *latent.dynamics.step]
             random += [*latent.dynamics.states, *latent.dynamics.clock, *latent.hidden]
     return graphs, random
-
-
-def _compiled(argument: Variable, result: Variable, size: int) -> Any:
-    function = pm.compile([argument], result, mode="NUMBA", on_unused_input="ignore")
-    jitted, key = numba_funcify_ensure_cache(function.maker.fgraph)
-    return vector_function(jitted, key, size)

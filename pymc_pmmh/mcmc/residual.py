@@ -6,11 +6,17 @@ from typing import Any
 import numpy as np
 
 from pymc_pmmh.compiler.callbacks import Callback
-from pymc_pmmh.mcmc.dynamics import SurrogatePosterior
 from pymc_pmmh.mcmc.prior_force import PriorForce
+from pymc_pmmh.mcmc.trajectories import SurrogatePosterior
+from pymc_pmmh.numerics.native import call_vector, entry
 
 OVERHEAD = 60_000
 """Rough nanoseconds of an evaluation, beside those of the approximations."""
+
+
+@entry
+def _call(address: int, argument: np.ndarray, out: np.ndarray) -> None:
+    call_vector(address, argument, out)
 
 
 class Residual:
@@ -37,14 +43,15 @@ class Residual:
 
         Both are in standard coordinates.
         """
-        level, gradients = float(t.result[0]), [np.zeros(0)]
+        level, gradients = float(t.result[0]), [t.arguments]
         self.evaluations += 1
         if math.isfinite(level):
             theta = self.force.parameters.constrain(t.position)[2]
             for value, gradient in (own.evaluate(theta) for own in self._parts):
                 level, gradients = level + value, [*gradients, gradient]
         if math.isfinite(level):
-            masked, gradient = self._pull_back(t.arguments, np.concatenate(gradients))
+            _call(self._pull_back.address, np.concatenate(gradients), found := t.result.copy())
+            masked, gradient = found[0], found[1:]
             if math.isfinite((level := level + float(masked)) + gradient.sum()):
                 self.seen += [
                     (t.arguments.copy(), level, level - t.result[0], gradient)

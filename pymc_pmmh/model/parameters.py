@@ -56,7 +56,7 @@ def _is_as_wide(bound: Any, default: Any, compare: Callable[..., Any]) -> bool:
 _COMPILING = threading.Lock()
 
 
-def compiled(inputs: Sequence[Variable], outputs: Any, trust_input: bool) -> Callable[..., Any]:
+def _compiled(inputs: Sequence[Variable], outputs: Any, trust_input: bool) -> Callable[..., Any]:
     """A PyTensor function stores its arguments in itself, so threads must take turns at it."""
     with _COMPILING:
         function = pm.compile(inputs, outputs, on_unused_input="ignore", trust_input=trust_input)
@@ -196,7 +196,7 @@ class Parameters:
         """A function of natural-scale θ, and of any further inputs."""
         theta = pt.dvector("theta")
         outputs = substitute(outputs, _unpack(theta, self.inputs, self.shapes))
-        return compiled([theta, *extra], outputs, trust_input=not extra)
+        return _compiled([theta, *extra], outputs, trust_input=not extra)
 
     def _values(self, position: Variable) -> list[Variable]:
         """Each parameter's share of a position."""
@@ -238,7 +238,7 @@ class Parameters:
         position = pt.dvector("position")
         natural, *densities = self.log_prior(self._values(position))
         result = _pack([*densities, *map(natural.__getitem__, self.inputs)])
-        return compiled([position], result, trust_input=True)
+        return _compiled([position], result, trust_input=True)
 
     def constrain(self, position: np.ndarray) -> tuple[float, float, np.ndarray]:
         """The log prior density of a position, the log Jacobian within it, and θ there."""

@@ -4,11 +4,12 @@ Only this file and `linking` use Numba's internals: check them on an upgrade.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
-from numba import carray, config, njit, types
+from numba import carray, config, njit, types  # noqa: F401  (`_WRAPPER` calls `carray`.)
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
@@ -55,25 +56,44 @@ def c_function(function: Callable[..., Any], signature: Any) -> Any:
     return compiled
 
 
-def vector_function(function: Any, key: str | None, size: int) -> Any:
-    """A Numba function from a vector to a 1-tuple of one, as `call_vector` needs it.
+_WRAPPER = """
+def wrapper(argument, out, length):
+    try:
+        results, done = function({views}), 0
+{copies}
+    except Exception:
+        for i in range(length):
+            out[i] = nan
+"""
 
-    `key` identifies its code, if that may be cached. If it raises, the result is NaN.
+
+@routine
+def _append(array: Any, out: Any, done: int, length: int) -> int:
+    for index in np.ndindex(array.shape):  # Numba's `flat` misreads some arrays with no axes.
+        if done < length:
+            out[done], done = array[index], done + 1
+    return done
+
+
+def vector_function(
+    function: Any, key: str | None, inputs: Sequence[tuple[int, tuple[int, ...]]], outputs: int
+) -> Any:
+    """A Numba function from arrays to a tuple of them, as `call_vector` needs it.
+
+    `inputs` says where each starts in one vector, and its shape. The results go end to end, and are
+    NaN if it raises. `key` identifies its code, if that may be cached.
     """
-
-    def wrapper(argument: Any, out: Any, length: int) -> None:
-        try:
-            (result,) = function(carray(argument, size))
-            for i in range(length):
-                out[i] = result[i]
-        except Exception:
-            carray(out, length)[:] = math.nan
-
-    compiled: Any = CFunc(
-        wrapper, ((_FLOATS, _FLOATS, types.int64), types.void), {}, {}, OnceCompiler
+    source = _WRAPPER.format(
+        views=", ".join(f"carray(shift(argument, {at}), {shape})" for at, shape in inputs),
+        copies="\n".join(
+            f"        done = _append(results[{i}], out, done, length)" for i in range(outputs)
+        ),
     )
+    exec(source, names := globals() | {"function": function, "nan": math.nan})
+    signature = (_FLOATS, _FLOATS, types.int64), types.void
+    compiled: Any = CFunc(names["wrapper"], signature, {}, {}, OnceCompiler)
     if key is not None:
-        compiled._cache = DiskCache(wrapper.__code__, key, size)
+        compiled._cache = DiskCache(source, _append, key)
     compiled.compile()
     return compiled
 

@@ -16,17 +16,17 @@ from scipy import stats
 from pymc_pmmh import MarkovProcess, stored_proposals
 from pymc_pmmh.estimators.differences import by_differences
 from pymc_pmmh.estimators.likelihood import Likelihood
-from pymc_pmmh.mcmc.dynamics import (
-    Dynamics,
+from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
+from pymc_pmmh.mcmc.moves import Sampler, Target
+from pymc_pmmh.mcmc.residual import Residual
+from pymc_pmmh.mcmc.surrogate import Surrogate, evaluate, flat
+from pymc_pmmh.mcmc.trajectories import (
+    Leapfrog,
     differentiate_features,
     standard_density,
     standardise,
     surrogate_posterior,
 )
-from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
-from pymc_pmmh.mcmc.moves import Sampler, Target
-from pymc_pmmh.mcmc.residual import Residual
-from pymc_pmmh.mcmc.surrogate import Surrogate, evaluate, flat
 from pymc_pmmh.model.cut import narrowest_cut
 from pymc_pmmh.process.values import Values
 from pymc_pmmh.warmup.start import first_state
@@ -56,10 +56,10 @@ def quadratic(shift=0.0, precision=1.0):
 def test_the_posterior_is_exact_under_a_wrong_surrogate(fault, monkeypatch):
     if fault == "false gradient":
         grad = pt.grad
-        monkeypatch.setattr(pt, "grad", lambda *a, **k: 0.8 * grad(*a, **k) + 0.25)
+        monkeypatch.setattr(pt, "grad", lambda *a, **k: [0.8 * g + 0.25 for g in grad(*a, **k)])
     surrogate = quadratic(0.5 * (fault == "shifted"), 1 + 0.35 * (fault == "narrow"))
     target = new_target()
-    proposal = Hamiltonian(target.force, surrogate, Dynamics(0.7 * np.eye(SIZE), 0.6, 1.5), 2)
+    proposal = Hamiltonian(target.force, surrogate, Leapfrog(0.7 * np.eye(SIZE), 0.6, 1.5), 2)
     white = (chain_of(target, proposal, 15_000) - Y / 2) * np.sqrt(2)
     assert_mean(white, 0, 0.05)
     assert_mean(white.mean(axis=2), 0, 0.025)
@@ -91,8 +91,8 @@ def test_the_posterior_is_exact_under_kicks_and_a_wrong_surrogate(fault):
         true = residual.evaluate
         residual.evaluate = lambda t: (0, true(t)[1] + 0.2 + 0.3 * np.roll(t.position - Y / 2, 1))
     surrogate = quadratic(1.5 * (fault == "shifted"), 1 + 2 * (fault == "narrow"))
-    dynamics = Dynamics(0.7 * np.eye(SIZE), 0.5, 1.5, 0.8)
-    proposal = Hamiltonian(force, surrogate, dynamics, 1, 1.0, residual)
+    leapfrog = Leapfrog(0.7 * np.eye(SIZE), 0.5, 1.5, 0.8)
+    proposal = Hamiltonian(force, surrogate, leapfrog, 1, 1.0, residual)
     white = (chain_of(smooth_target(), proposal, 5000) - Y / 2) * np.sqrt(2)
     assert_mean(white, 0, 0.06)
     assert_mean(white.mean(axis=2), 0, 0.025)
@@ -104,7 +104,7 @@ def test_an_interrupt_during_a_kick_is_raised():
     residual = Residual(force, np.zeros(SIZE))
     residual.evaluate = Mock(side_effect=KeyboardInterrupt)
     proposal = Hamiltonian(
-        force, quadratic(), Dynamics(np.eye(SIZE), 0.5, 1.5, 0.5), 1, 1, residual
+        force, quadratic(), Leapfrog(np.eye(SIZE), 0.5, 1.5, 0.5), 1, 1, residual
     )
     with pytest.raises(KeyboardInterrupt):
         proposal.propose(Y, np.random.default_rng(0))
@@ -180,7 +180,7 @@ def test_hierarchical_effects_are_exact_in_standard_units_that_are_wrong(centred
         pm.Normal("y", pm.Normal("z", effects, 0.6), 0.8, observed=Y)
     target = Target(Likelihood(model, ["z"], "auto"))
     assert target.force.is_standard.tolist() == [True] * SIZE + [False]
-    proposal = Hamiltonian(target.force, quadratic(0.2, 1.2), Dynamics(np.eye(SIZE + 1), 0.3, 1.5))
+    proposal = Hamiltonian(target.force, quadratic(0.2, 1.2), Leapfrog(np.eye(SIZE + 1), 0.3, 1.5))
     draws = chain_of(target, proposal, 10_000)[..., -1]
     grid = np.linspace(0.01, 5, 1000)
     weights = stats.norm.pdf(Y[:, None], 0, np.hypot(grid, 1)).prod(axis=0) * stats.lognorm.pdf(
@@ -216,9 +216,9 @@ def test_the_gradient_of_a_surrogate_is_that_of_its_values(seed, size):
 
 def test_a_proposal_is_rebuilt_from_its_pieces_in_any_order_but_only_from_all():
     target, rng = smooth_target(), np.random.default_rng(0)
-    dynamics = Dynamics(rng.normal(size=(SIZE, SIZE)) / SIZE, 0.1, 0.5, 0.2)
+    leapfrog = Leapfrog(rng.normal(size=(SIZE, SIZE)) / SIZE, 0.1, 0.5, 0.2)
     residual = Residual(target.force, np.ones(SIZE))
-    proposal = Hamiltonian(target.force, random_surrogate(rng, SIZE), dynamics, 2, 1.0, residual)
+    proposal = Hamiltonian(target.force, random_surrogate(rng, SIZE), leapfrog, 2, 1.0, residual)
     pieces = stored_proposals.to_pieces(stored_proposals.pack((proposal,)), False, SIZE)
     earlier = stored_proposals.to_pieces(rng.normal(size=900), False, SIZE)
     numbers = stored_proposals.from_pieces(np.vstack([earlier, pieces[::-1]]))

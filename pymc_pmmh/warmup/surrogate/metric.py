@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import Dynamics, SurrogatePosterior, standard_density, standardise
 from pymc_pmmh.mcmc.hamiltonian import run
 from pymc_pmmh.mcmc.mixture import effective_sizes
+from pymc_pmmh.mcmc.trajectories import Leapfrog, SurrogatePosterior, standard_density, standardise
 from pymc_pmmh.warmup.constants import (
     BATCH,
     BRISK,
@@ -21,10 +21,10 @@ from pymc_pmmh.warmup.constants import (
 
 
 def draws(
-    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, count: int,
+    target: SurrogatePosterior, leapfrog: Leapfrog, position: np.ndarray, count: int,
     rng: np.random.Generator,
 ) -> np.ndarray:  # fmt: skip
-    return run(target, dynamics, position, count, rng).draws[:, 0].copy()
+    return run(target, leapfrog, position, count, rng).draws[:, 0].copy()
 
 
 def by_curvature(target: SurrogatePosterior, position: np.ndarray, held: np.ndarray) -> np.ndarray:
@@ -53,72 +53,72 @@ def among(target: SurrogatePosterior, positions: np.ndarray, old: np.ndarray) ->
     return _metric(standard, gradients, old)
 
 
-def adapted(dynamics: Dynamics, report: np.ndarray, pace: float) -> Dynamics:
+def adapted(leapfrog: Leapfrog, report: np.ndarray, pace: float) -> Leapfrog:
     """With the step and the length moved towards their aims."""
     chance, turned = report.mean(axis=0)
     factor = math.exp(1.5 * pace * (chance - LEAPFROG_ACCEPTANCE)) if chance > 0.05 else 0.3
-    length = dynamics.length * math.exp(pace * (TURNING - turned))
-    step = min(dynamics.step * factor, 1.5)
-    return dynamics._replace(step=step, length=min(max(length, step), 150 * step))
+    length = leapfrog.length * math.exp(pace * (TURNING - turned))
+    step = min(leapfrog.step * factor, 1.5)
+    return leapfrog._replace(step=step, length=min(max(length, step), 150 * step))
 
 
 def adapt(
-    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, windows: tuple[int, ...],
+    target: SurrogatePosterior, leapfrog: Leapfrog, position: np.ndarray, windows: tuple[int, ...],
     rng: np.random.Generator,
-) -> tuple[Dynamics, np.ndarray]:  # fmt: skip
+) -> tuple[Leapfrog, np.ndarray]:  # fmt: skip
     """Learn the step and the length throughout, and the metric after all windows but the last."""
     for number, window in enumerate(windows):
         seen = []
         for batch in range(math.ceil(window / BATCH)):
-            latest = run(target, dynamics, position, BATCH, rng)
-            dynamics = adapted(dynamics, latest.report, 1 / math.sqrt(1 + batch))
+            latest = run(target, leapfrog, position, BATCH, rng)
+            leapfrog = adapted(leapfrog, latest.report, 1 / math.sqrt(1 + batch))
             position = latest.position
             seen.append(latest.draws)
         if number < len(windows) - 1:
             later = np.concatenate(seen[len(seen) // 4 :])
-            dynamics = dynamics._replace(root=_metric(later[:, 1], later[:, 2], dynamics.root))
-    return dynamics, position
+            leapfrog = leapfrog._replace(root=_metric(later[:, 1], later[:, 2], leapfrog.root))
+    return leapfrog, position
 
 
 class Tuned(NamedTuple):
-    dynamics: Dynamics
+    leapfrog: Leapfrog
     draws: np.ndarray
     slowness: float  # The trajectories that an effective sample of the surrogate posterior takes.
     cost: float  # Of each, in rough nanoseconds.
 
 
-def cost(target: SurrogatePosterior, dynamics: Dynamics) -> float:
+def cost(target: SurrogatePosterior, leapfrog: Leapfrog) -> float:
     """Of a trajectory without kicks, in rough nanoseconds."""
     size, s = len(target.position), target.surrogate
-    leapfrog = 2500 + 20 * size + 0.2 * (size**2 + len(s.centre) ** 2) + 3 * len(s.factors)
-    return leapfrog * (1 + dynamics.length / dynamics.step)
+    each = 2500 + 20 * size + 0.2 * (size**2 + len(s.centre) ** 2) + 3 * len(s.factors)
+    return each * (1 + leapfrog.length / leapfrog.step)
 
 
 def tune(
-    target: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray, rng: np.random.Generator
+    target: SurrogatePosterior, leapfrog: Leapfrog, position: np.ndarray, rng: np.random.Generator
 ) -> Tuned:
     """The metric and the step, and then the cheapest of ever longer trajectories.
 
     A U-turn shows only the bulk of the coordinates. A few, as on a curved ridge, may need longer.
     """
-    dynamics, position = adapt(
-        target, dynamics, position, (60, max(150, 3 * len(position)), 60), rng
+    leapfrog, position = adapt(
+        target, leapfrog, position, (60, max(150, 3 * len(position)), 60), rng
     )
     tried: list[Tuned] = []
-    dynamics = dynamics._replace(length=0.8 * dynamics.length)
+    leapfrog = leapfrog._replace(length=0.8 * leapfrog.length)
     for _ in range(LENGTHS):
-        count = int(np.clip(TRIAL_COST / cost(target, dynamics), *LENGTH_TRIAL))
-        position, _, draws, report = run(target, dynamics, position, count, rng)
+        count = int(np.clip(TRIAL_COST / cost(target, leapfrog), *LENGTH_TRIAL))
+        position, _, draws, report = run(target, leapfrog, position, count, rng)
         seeming = slowness(draws[:, 0])  # Few draws understate a great slowness.
         slow = seeming * (1 + 10 * seeming / count)
-        tried.append(Tuned(dynamics, draws[:, 0], slow, cost(target, dynamics)))
+        tried.append(Tuned(leapfrog, draws[:, 0], slow, cost(target, leapfrog)))
         costs = [own.slowness * own.cost for own in tried]
         if tried[-1].slowness < BRISK or costs[-1] > 1.2 * min(costs):
             break
-        step = dynamics.step * math.exp(3 * (report[:, 0].mean() - LEAPFROG_ACCEPTANCE))
-        root = _metric(draws[:, 1], draws[:, 2], dynamics.root)
-        length = min(2 * dynamics.length, 300 * step)
-        dynamics = dynamics._replace(root=root, step=step, length=length)
+        step = leapfrog.step * math.exp(3 * (report[:, 0].mean() - LEAPFROG_ACCEPTANCE))
+        root = _metric(draws[:, 1], draws[:, 2], leapfrog.root)
+        length = min(2 * leapfrog.length, 300 * step)
+        leapfrog = leapfrog._replace(root=root, step=step, length=length)
     return [own for own, spent in zip(tried, costs, strict=True) if spent <= 1.2 * min(costs)][-1]
 
 

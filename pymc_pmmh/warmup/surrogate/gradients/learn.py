@@ -8,14 +8,14 @@ import math
 import numpy as np
 
 from pymc_pmmh.estimators.likelihood import SHARED
-from pymc_pmmh.mcmc.dynamics import (
-    Dynamics,
-    SurrogatePosterior,
-    surrogate_posterior,
-)
 from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.residual import Residual
+from pymc_pmmh.mcmc.trajectories import (
+    Leapfrog,
+    SurrogatePosterior,
+    surrogate_posterior,
+)
 from pymc_pmmh.warmup.constants import (
     AGREEMENT,
     CHECKS,
@@ -51,16 +51,16 @@ def learn_by_gradients(
         return None
     t, position = surrogate_posterior(force, found[0]), found[1]
     root = metric.by_curvature(t, position, force.parameters.discrete)
-    dynamics = Dynamics(root, *FIRST_TRAJECTORY, SAFE_SPACING)
+    leapfrog = Leapfrog(root, *FIRST_TRAJECTORY, SAFE_SPACING)
     directions = round(np.dot(DIRECTIONS, [1, len(t.features)]))
     pool: list[Points] = []
     for number, share in enumerate(WINDOW_MOVES):
         more = directions * (number < len(WINDOW_MOVES) - 1)  # The last shows what kicks alone do.
         moves = max(math.ceil(share * tune), FEWEST_MOVES)
-        last = yield from window(residual, t, dynamics, position, moves, more, rng)
+        last = yield from window(residual, t, leapfrog, position, moves, more, rng)
         if last is None or (number > 3 and last.agreement < AGREEMENT - SLACK):
             return Learnt(None, 0, 0.0, pool[-1].positions[pool[-1].weights == 1]) if pool else None
-        position, dynamics, positions = last.positions[-1].copy(), last.dynamics, last.positions
+        position, leapfrog, positions = last.positions[-1].copy(), last.leapfrog, last.positions
         if number == len(WINDOW_MOVES) - 1:
             break
         # The first window has a poor surrogate and may still be arriving, so it serves only once.
@@ -69,15 +69,15 @@ def learn_by_gradients(
         if (typical := weights == 1).sum() > len(t.features):
             surrogate = fit_to_gradients(features, values, slopes, weights, force.warps, number > 0)
             t = surrogate_posterior(force, surrogate)
-            dynamics = dynamics._replace(root=metric.among(t, met[typical], dynamics.root))
+            leapfrog = leapfrog._replace(root=metric.among(t, met[typical], leapfrog.root))
         if number > 1 and last.errors.std() < CLOSE_FIT:
-            tuned = metric.tune(t, dynamics, position, rng)
+            tuned = metric.tune(t, leapfrog, position, rng)
             trial = tuned.draws[:: len(tuned.draws) // CHECKS]
             errors = np.array([level_at(residual, t, own.copy()).error for own in trial])
             if (acceptance := expected_acceptance(errors)) > GOOD_ACCEPTANCE:
                 return (yield from _finish(chain, residual, t, tuned, met, acceptance))
     slowness = max(KICKED_ACCEPTANCE * (metric.slowness(positions) + 1) - 1, 1)
-    tuned = metric.Tuned(dynamics, positions, slowness, metric.cost(t, dynamics))
+    tuned = metric.Tuned(leapfrog, positions, slowness, metric.cost(t, leapfrog))
     return (yield from _finish(chain, residual, t, tuned, positions, None))
 
 
@@ -86,7 +86,7 @@ def _finish(
     met: np.ndarray, acceptance: float | None,
 ) -> Work[Learnt]:  # fmt: skip
     """`acceptance` is that of moves without kicks, or None if there are to be none."""
-    force, dynamics, spent = residual.force, tuned.dynamics, residual.evaluations * residual.cost
+    force, leapfrog, spent = residual.force, tuned.leapfrog, residual.evaluations * residual.cost
     chain.begin_among(tuned.draws)
     residual = Residual(force, chain.state.estimate.theta)
     errors = []
@@ -97,12 +97,12 @@ def _finish(
         yield
     trust = expected_acceptance(np.array(errors)) / with_noise(1.0, chain.tuner.variance)
 
-    dynamics = dynamics._replace(spacing=min(dynamics.spacing, SAFE_SPACING))
-    kicks = residual.cost * dynamics.length / dynamics.spacing
+    leapfrog = leapfrog._replace(spacing=min(leapfrog.spacing, SAFE_SPACING))
+    kicks = residual.cost * leapfrog.length / leapfrog.spacing
     share = 1.0 if acceptance is None else min(KICKED_SHARE, KICKED_COST * chain.cost / kicks)
     discrete = force.parameters.discrete
     strides = discrete * (1 + 5 * met.std(axis=0)) if discrete.any() else np.zeros(0)
-    proposal = Hamiltonian(force, t.surrogate, dynamics, 1, share, residual, strides)
+    proposal = Hamiltonian(force, t.surrogate, leapfrog, 1, share, residual, strides)
     expected = with_noise(acceptance or KICKED_ACCEPTANCE, chain.tuner.variance)
     learnt = yield from finish(chain, proposal, tuned, expected, share * kicks, spent)
     return learnt._replace(trust=trust * learnt.trust)

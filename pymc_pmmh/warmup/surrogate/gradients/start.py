@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import standard_density, standardise, surrogate_posterior
 from pymc_pmmh.mcmc.residual import Residual
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
+from pymc_pmmh.mcmc.trajectories import standard_density, standardise, surrogate_posterior
 from pymc_pmmh.warmup.constants import BENDS, CLOUD, LEAST_GAIN, RESCALING, TINY_STEP
 from pymc_pmmh.warmup.surrogate.ascent import ascend
 from pymc_pmmh.warmup.surrogate.gradients.fit import local_quadratic

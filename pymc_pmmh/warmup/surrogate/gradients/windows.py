@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import (
-    Dynamics,
+from pymc_pmmh.mcmc.hamiltonian import run
+from pymc_pmmh.mcmc.integers import hop, moves_with_hops
+from pymc_pmmh.mcmc.residual import Residual
+from pymc_pmmh.mcmc.trajectories import (
+    Leapfrog,
     SurrogatePosterior,
     differentiate_features,
     log_density,
 )
-from pymc_pmmh.mcmc.hamiltonian import run
-from pymc_pmmh.mcmc.integers import hop, moves_with_hops
-from pymc_pmmh.mcmc.residual import Residual
 from pymc_pmmh.warmup.constants import AGREEMENT, MOST_KICKS, SLACK
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.polynomial import solver
@@ -74,15 +74,15 @@ class Window(NamedTuple):
     positions: np.ndarray  # Of the chain, once it has had time to arrive.
     levels: np.ndarray
     errors: np.ndarray
-    dynamics: Dynamics
+    leapfrog: Leapfrog
     agreement: float  # Of the kicked moves.
 
 
 def window(
-    residual: Residual, t: SurrogatePosterior, dynamics: Dynamics, position: np.ndarray,
+    residual: Residual, t: SurrogatePosterior, leapfrog: Leapfrog, position: np.ndarray,
     moves: int, directions: int, rng: np.random.Generator,
 ) -> Work[Window | None]:  # fmt: skip
-    """Kicked moves, which adapt all of the dynamics but the metric. None if they need too many.
+    """Kicked moves, which adapt the steps, the length and the kicks. None if they need too many.
 
     A trajectory's kicks lie near one plane, and a fit needs gradients in many `directions`. So
     moves without kicks come between, which go as far as the surrogate can be trusted.
@@ -101,22 +101,22 @@ def window(
         return math.exp(-abs(gain) / 2)
 
     def adapted(time: float, agreement: float, pace: float) -> float:
-        return min(time * math.exp(1.5 * pace * (agreement - AGREEMENT)), 2 * dynamics.length)
+        return min(time * math.exp(1.5 * pace * (agreement - AGREEMENT)), 2 * leapfrog.length)
 
-    reach, agreements = dynamics.spacing, []
+    reach, agreements = leapfrog.spacing, []
     for number in range(moves):
         pace = 1 / math.sqrt(1 + number / 3)
-        agreements.append(judge(*run(t, dynamics, position, 1, rng, residual)[:2]))
+        agreements.append(judge(*run(t, leapfrog, position, 1, rng, residual)[:2]))
         # Where the surrogate is good, denser kicks cannot help: the gradients are at fault.
-        spacing = max(adapted(dynamics.spacing, agreements[-1], pace), reach / 2)
-        if not here.lp > -np.inf or dynamics.length / spacing > MOST_KICKS:
+        spacing = max(adapted(leapfrog.spacing, agreements[-1], pace), reach / 2)
+        if not here.lp > -np.inf or leapfrog.length / spacing > MOST_KICKS:
             return None
-        unkicked = np.vstack([run(t, dynamics, position, 1, rng).report for _ in range(3)])
-        dynamics = metric.adapted(dynamics, unkicked, pace / 2)._replace(spacing=spacing)
+        unkicked = np.vstack([run(t, leapfrog, position, 1, rng).report for _ in range(3)])
+        leapfrog = metric.adapted(leapfrog, unkicked, pace / 2)._replace(spacing=spacing)
         for _ in range(count := math.ceil(directions / moves)):
             # Repeats go further, once one trajectory may have its whole length.
-            short = dynamics._replace(length=min(reach, dynamics.length))
-            found = run(t, short, position, max(round(2 * reach / dynamics.length), 1), rng)
+            short = leapfrog._replace(length=min(reach, leapfrog.length))
+            found = run(t, short, position, max(round(2 * reach / leapfrog.length), 1), rng)
             reach = adapted(reach, judge(*found[:2]) + SLACK, pace / math.sqrt(count))
             yield
         for _ in range(moves_with_hops(parameters) - 1):
@@ -126,4 +126,4 @@ def window(
         yield
         visited.append((position, here.standard, here.error))
     positions, levels, errors = map(np.array, zip(*visited[moves // 4 :], strict=True))
-    return Window(positions, levels, errors, dynamics, float(np.mean(agreements[moves // 4 :])))
+    return Window(positions, levels, errors, leapfrog, float(np.mean(agreements[moves // 4 :])))

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import Dynamics, surrogate_posterior
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
+from pymc_pmmh.mcmc.trajectories import Leapfrog, surrogate_posterior
 from pymc_pmmh.warmup.constants import (
     LEAST_CURVATURES,
     MOST_SHORT_STEPS,
@@ -19,7 +19,7 @@ from pymc_pmmh.warmup.surrogate.values.rounds import Rounds
 from pymc_pmmh.warmup.tuning_chain import Work
 
 
-def climb(rounds: Rounds, dynamics: Dynamics, scales: np.ndarray) -> Work[tuple[Record, Dynamics]]:
+def climb(rounds: Rounds, leapfrog: Leapfrog, scales: np.ndarray) -> Work[tuple[Record, Leapfrog]]:
     """The first whole round from which a step gains little.
 
     Early rounds are short, and fit only the diagonal of a large quadratic.
@@ -36,25 +36,25 @@ def climb(rounds: Rounds, dynamics: Dynamics, scales: np.ndarray) -> Work[tuple[
         batch = yield from rounds.evaluate_widely(points, surrogate)
         if len(batch) <= 2 * size:
             break
-        surrogate, dynamics, trial, radius = yield from _step(rounds, batch, dynamics, radius)
+        surrogate, leapfrog, trial, radius = yield from _step(rounds, batch, leapfrog, radius)
         chain.move_to(trial.positions, trial.lp)
         gain = np.median(trial.lp) - np.median(batch.lp) if len(trial) else 0.0
         if gain < 3 + size / 4 and not is_short and radius > math.sqrt(size):
             break
         if (gain < size / 2 and step > 1) or step >= MOST_SHORT_STEPS:
             count = rounds.length
-        points = rounds.design(surrogate, dynamics, chain.state.position, count)
+        points = rounds.design(surrogate, leapfrog, chain.state.position, count)
         if (yield from noise_here(chain, rounds.force)) > 0.5:
             chain.retune_among(points, SEARCH_PARTICLES)
-    return batch, dynamics
+    return batch, leapfrog
 
 
 def _step(
-    rounds: Rounds, batch: Record, dynamics: Dynamics, radius: float
-) -> Work[tuple[Surrogate, Dynamics, Record, float]]:
+    rounds: Rounds, batch: Record, leapfrog: Leapfrog, radius: float
+) -> Work[tuple[Surrogate, Leapfrog, Record, float]]:
     """A concave quadratic whose peak is near enough for its promise to come true.
 
-    With it come its dynamics, the trial of it, and the next radius, in the batch's sds.
+    With it come its leapfrog, the trial of it, and the next radius, in the batch's sds.
     """
     rng, force, fitted = rounds.chain.rng, rounds.force, rounds.fit(batch, batch)
     curvatures, axes = np.linalg.eigh(fitted.curvature[0])
@@ -69,7 +69,7 @@ def _step(
         curvature = axes * stiffness @ axes.T
         surrogate = fitted._replace(linear=linear[None], curvature=curvature[None])
         target = surrogate_posterior(force, surrogate)
-        tuned, position = metric.adapt(target, dynamics, start, (24, 48, 18), rng)
+        tuned, position = metric.adapt(target, leapfrog, start, (24, 48, 18), rng)
         trial = yield from rounds.evaluate(metric.draws(target, tuned, position, STEP_TRIAL, rng))
         if len(trial) > STEP_TRIAL // 2:
             gain = max(np.median(trial.lp) - np.median(batch.lp), 0)

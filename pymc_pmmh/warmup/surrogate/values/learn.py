@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import Dynamics, surrogate_posterior
 from pymc_pmmh.mcmc.hamiltonian import Hamiltonian
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate
+from pymc_pmmh.mcmc.trajectories import Leapfrog, surrogate_posterior
 from pymc_pmmh.warmup.constants import (
     AFAR,
     ATTEMPTS,
@@ -44,7 +44,7 @@ from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 
 
 class Candidate(NamedTuple):
-    """A surrogate with tuned dynamics, and estimates at fresh draws from it."""
+    """A surrogate with tuned trajectories, and estimates at fresh draws from it."""
 
     surrogate: Surrogate
     tuned: metric.Tuned
@@ -67,30 +67,30 @@ def learn_by_values(
         scales, _ = yield from probe(chain, force)
     points = chain.state.position + scales * chain.rng.normal(size=(50, len(scales)))
     rounds = Rounds(chain, force, groups, features_and_slopes(force, points)[0].std(axis=0))
-    dynamics = Dynamics(np.diag(np.where(force.is_standard, 1.0, scales)), *FIRST_TRAJECTORY)
+    leapfrog = Leapfrog(np.diag(np.where(force.is_standard, 1.0, scales)), *FIRST_TRAJECTORY)
     if earlier is None:
-        pool, dynamics = yield from climb(rounds, dynamics, scales)
+        pool, leapfrog = yield from climb(rounds, leapfrog, scales)
         if chain.keeps_seeds and len(pool):  # Too few particles would tilt the whole surrogate.
             chain.retune_among(pool.positions, COUNTS[-1])
             pool = yield from _comparable(rounds, pool)
     else:
-        pool, first = yield from _from_earlier(rounds, dynamics, earlier)
+        pool, first = yield from _from_earlier(rounds, leapfrog, earlier)
         distance = _distance(pool, first.check) if first else np.inf
         if not first or (distance > 8 * TOGETHER and first.spread < WILD):
             chain.state, chain.keeps_seeds = cold
             return (yield from learn_by_values(chain, force, tune, None))
         if first.spread < GOOD_SPREAD and distance < 2 * TOGETHER:
             return (yield from _finish(rounds, first, 4 * len(pool)))
-        pool, dynamics = (yield from _comparable(rounds, pool)), first.tuned.dynamics
+        pool, leapfrog = (yield from _comparable(rounds, pool)), first.tuned.leapfrog
     if len(pool) <= groups.terms:
         return None
     candidates: list[Candidate] = []
     while len(candidates) < ATTEMPTS:
-        pool, surrogate, dynamics = yield from _refine(rounds, pool, dynamics, MOST_POOLED * tune)
-        candidates.append(last := (yield from _candidate(rounds, surrogate, dynamics)))
+        pool, surrogate, leapfrog = yield from _refine(rounds, pool, leapfrog, MOST_POOLED * tune)
+        candidates.append(last := (yield from _candidate(rounds, surrogate, leapfrog)))
         if last.spread < GOOD_SPREAD or any(own.spread < last.spread for own in candidates):
             break
-        dynamics = last.tuned.dynamics
+        leapfrog = last.tuned.leapfrog
         pool = last.check[last.check.lp > -np.inf] + (yield from _comparable(rounds, pool))
     best = min(candidates, key=lambda candidate: candidate.spread)
     return (yield from _finish(rounds, best, 2 * len(pool)))
@@ -104,7 +104,7 @@ def _comparable(rounds: Rounds, pool: Record) -> Work[Record]:
 
 
 def _from_earlier(
-    rounds: Rounds, dynamics: Dynamics, earlier: np.ndarray
+    rounds: Rounds, leapfrog: Leapfrog, earlier: np.ndarray
 ) -> Work[tuple[Record, Candidate | None]]:
     """One round at the draws of an earlier fit, and at blends of them if they are too few."""
     rng, count = rounds.chain.rng, max(math.ceil(WARM_EXCESS * rounds.groups.terms), 2 * FEWEST)
@@ -117,13 +117,13 @@ def _from_earlier(
     surrogate = rounds.fit(pool, pool, rounds.force.warps)
     rounds.chain.move_to(pool.positions, pool.errors(surrogate))
     scales = np.where(rounds.force.is_standard, 1.0, earlier.std(axis=0))
-    dynamics = dynamics._replace(root=np.diag(scales), step=0.1)
-    return pool, (yield from _candidate(rounds, surrogate, dynamics))
+    leapfrog = leapfrog._replace(root=np.diag(scales), step=0.1)
+    return pool, (yield from _candidate(rounds, surrogate, leapfrog))
 
 
 def _refine(
-    rounds: Rounds, pool: Record, dynamics: Dynamics, most: int
-) -> Work[tuple[Record, Surrogate, Dynamics]]:
+    rounds: Rounds, pool: Record, leapfrog: Leapfrog, most: int
+) -> Work[tuple[Record, Surrogate, Leapfrog]]:
     """Points at which a surrogate has promised too much stay in the pool, and so mend the next."""
     force = rounds.force
     best = pool[-max(rounds.length, len(pool) // 3) :]
@@ -137,14 +137,14 @@ def _refine(
         is_good = variance * share < GOOD_FIT and (variance < GOOD_FIT or len(pool) > most / 4)
         budget = max(most, 2 * rounds.length) * (OVERTIME if distance > 4 * TOGETHER else 1)
         if (has_settled and is_good) or spent > budget:
-            return pool, surrogate, dynamics
-        widened, dynamics, start, is_free = yield from _trusted(rounds, surrogate, dynamics, best)
+            return pool, surrogate, leapfrog
+        widened, leapfrog, start, is_free = yield from _trusted(rounds, surrogate, leapfrog, best)
         count = max(rounds.length // 2, FEWEST, is_near * len(pool) // 3)
         batch = yield from rounds.evaluate_widely(
-            rounds.design(widened, dynamics, start, count, is_free), surrogate
+            rounds.design(widened, leapfrog, start, count, is_free), surrogate
         )
         if len(batch) < count / 2:
-            return pool, surrogate, dynamics
+            return pool, surrogate, leapfrog
         fresh = batch.errors(surrogate)
         shortfall, spread = np.median(errors) - np.median(fresh), _spread(errors)
         distance, variance = _distance(best, batch), _spread(fresh) ** 2
@@ -161,11 +161,11 @@ def _refine(
 
 
 def _trusted(
-    rounds: Rounds, surrogate: Surrogate, dynamics: Dynamics, best: Record
-) -> Work[tuple[Surrogate, Dynamics, np.ndarray, bool]]:
+    rounds: Rounds, surrogate: Surrogate, leapfrog: Leapfrog, best: Record
+) -> Work[tuple[Surrogate, Leapfrog, np.ndarray, bool]]:
     """The surrogate widened, and tethered to the pool as tightly as it needs to pass a trial.
 
-    With it come its dynamics, a position in its bulk, and whether it is free of any tether.
+    With it come its leapfrog, a position in its bulk, and whether it is free of any tether.
     """
     chain, force = rounds.chain, rounds.force
     errors = best.errors(surrogate)
@@ -179,17 +179,17 @@ def _trusted(
         )
         widened.curvature[0] += tether * np.diag(is_tethered)
         target = surrogate_posterior(force, widened)
-        tuned, position = metric.adapt(target, dynamics, chain.state.position, (60, 24), chain.rng)
+        tuned, position = metric.adapt(target, leapfrog, chain.state.position, (60, 24), chain.rng)
         trial = yield from rounds.evaluate(metric.draws(target, tuned, position, 15, chain.rng))
         if len(trial) > 7 and np.quantile(trial.errors(surrogate), 0.3) > floor:
             break
     return widened, tuned, position, not tether
 
 
-def _candidate(rounds: Rounds, surrogate: Surrogate, dynamics: Dynamics) -> Work[Candidate]:
+def _candidate(rounds: Rounds, surrogate: Surrogate, leapfrog: Leapfrog) -> Work[Candidate]:
     chain, force = rounds.chain, rounds.force
     target = surrogate_posterior(force, surrogate)
-    tuned = metric.tune(target, dynamics, chain.state.position, chain.rng)
+    tuned = metric.tune(target, leapfrog, chain.state.position, chain.rng)
     for count in (CHECKS // 5, CHECKS):
         check = yield from evaluate(chain, force, tuned.draws[:: len(tuned.draws) // count])
         errors = np.nan_to_num(check.errors(surrogate), nan=-1e9).clip(-1e9)
@@ -204,11 +204,11 @@ def _finish(rounds: Rounds, best: Candidate, spent: int) -> Work[Learnt | None]:
     chain, (surrogate, tuned, check, errors, spread) = rounds.chain, best
     chain.move_to(check.positions, errors)
     # A surrogate that errs much serves only for short moves, over which its error changes little.
-    reach, dynamics = min(1.0, 1.2 / max(spread, 1e-9)), tuned.dynamics
+    reach, leapfrog = min(1.0, 1.2 / max(spread, 1e-9)), tuned.leapfrog
     if reach**2 < 1 / rounds.force.size:  # A random walk would do as well.
         return None
-    length = max(dynamics.length * min(1.0, reach * math.sqrt(tuned.slowness)), dynamics.step)
-    proposal = Hamiltonian(rounds.force, surrogate, dynamics._replace(length=length))
+    length = max(leapfrog.length * min(1.0, reach * math.sqrt(tuned.slowness)), leapfrog.step)
+    proposal = Hamiltonian(rounds.force, surrogate, leapfrog._replace(length=length))
     expected = with_noise(0.83, (spread * reach) ** 2)
     return (yield from finish(chain, proposal, tuned, expected, 0, spent * chain.cost, reach))
 

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import SurrogatePosterior, log_density, surrogate_posterior
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate, flat
 from pymc_pmmh.mcmc.surrogate import evaluate as polynomial
+from pymc_pmmh.mcmc.trajectories import SurrogatePosterior, log_density, surrogate_posterior
 from pymc_pmmh.warmup.surrogate.values.fit import Groups, find_groups
 from pymc_pmmh.warmup.tuning_chain import TuningChain, Work
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_pmmh.mcmc.dynamics import Dynamics, log_density, surrogate_posterior, walk
 from pymc_pmmh.mcmc.prior_force import PriorForce
 from pymc_pmmh.mcmc.surrogate import Surrogate
+from pymc_pmmh.mcmc.trajectories import Leapfrog, log_density, surrogate_posterior, walk
 from pymc_pmmh.warmup.constants import EXCESS, FEWEST, LEAN
 from pymc_pmmh.warmup.surrogate import metric
 from pymc_pmmh.warmup.surrogate.values.fit import Groups, fit_to_values
@@ -36,7 +36,7 @@ class Rounds(NamedTuple):
     def design(
         self,
         surrogate: Surrogate,
-        dynamics: Dynamics,
+        leapfrog: Leapfrog,
         start: np.ndarray,
         count: int,
         leans: bool = False,
@@ -46,9 +46,9 @@ class Rounds(NamedTuple):
         If it `leans`, every other stretch is pushed along one feature, most often a scale. Draws
         from the surrogate alone would never show where it is too low.
         """
-        ratio = self.chain.cost / metric.cost(surrogate_posterior(self.force, surrogate), dynamics)
-        length = max(dynamics.length * np.clip(ratio / 2, 0.25, 1), dynamics.step)
-        rng, short = self.chain.rng, dynamics._replace(length=length)
+        ratio = self.chain.cost / metric.cost(surrogate_posterior(self.force, surrogate), leapfrog)
+        length = max(leapfrog.length * np.clip(ratio / 2, 0.25, 1), leapfrog.step)
+        rng, short = self.chain.rng, leapfrog._replace(length=length)
         shared, warps = self.groups.shared, self.force.warps
         points = [start[None]]
         for number, length in enumerate(np.diff([*range(0, count, LEAN), count])):
@@ -60,7 +60,7 @@ class Rounds(NamedTuple):
             points.append(metric.draws(target, short, points[-1][-1], length, rng))
         drawn = np.vstack(points[1:])
         for i in 1 + np.flatnonzero((np.diff(drawn, axis=0) == 0).all(axis=1)):
-            step = dynamics.step * rng.normal(size=len(start)) @ dynamics.root
+            step = leapfrog.step * rng.normal(size=len(start)) @ leapfrog.root
             drawn[i] = walk(target, drawn[i], step)[0]
         return drawn
 

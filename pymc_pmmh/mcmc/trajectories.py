@@ -23,7 +23,7 @@ from pymc_pmmh.numerics.random import fill_normal, split, uniform
 MOST_STEPS = 1000
 
 
-class Dynamics(NamedTuple):
+class Leapfrog(NamedTuple):
     """How trajectories are run."""
 
     root: np.ndarray  # Its rows are the directions of unit momenta.
@@ -126,7 +126,7 @@ def walk(t: SurrogatePosterior, position: np.ndarray, step: np.ndarray) -> tuple
 @entry
 def trajectories(
     t: SurrogatePosterior,
-    d: Dynamics,
+    d: Leapfrog,
     position: np.ndarray,
     key: int,
     residual: int,
