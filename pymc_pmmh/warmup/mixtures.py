@@ -82,7 +82,9 @@ def _finish(chain: TuningChain, fit: Fit, spent: int) -> tuple[Proposal, int]:
     walking = 3 * size * (1 + min(chain.tuner.variance, 2))
     share = np.clip(walking / slowness / 2, *c.INDEPENDENT) * (not chain.options.random_walk_only)
     # A second antithetic move undoes the first, so only a lone one gains.
-    moves = 1 if slowness < c.LONE_MOVE and not fit.density.shear else best_moves(slowness, spent)
+    is_lone = slowness < c.LONE_MOVE and not fit.density.shear
+    # The last fit has since learnt from whatever spoilt the worse of the trials.
+    moves = 1 if is_lone else best_moves(min(fit.trials[-c.TRIALS :]), spent)
     if (chain.options.moves or moves) == 1 and not (chain.options.particles or chain.keeps_seeds):
         chain.adopt(with_spare_particles(chain.target.likelihood, chain.state.estimate.tuning))
     return replace(fit.density, share=float(share)), moves
