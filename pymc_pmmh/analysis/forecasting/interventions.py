@@ -1,13 +1,15 @@
 """The `do` of a scenario: the values that some parameters take after the origin."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pymc_pmmh.analysis.fits.fit import Fit
-from pymc_pmmh.model.names import variable_names
+from pymc_pmmh.analysis.forecasting.labelled_rows import holds_any
+from pymc_pmmh.model.names import dims_in_fit, variable_names
 
 
 def intervene(fit: Fit, thetas: np.ndarray, do: Mapping[Any, Any]) -> list[Any]:
@@ -21,6 +23,8 @@ def intervene(fit: Fit, thetas: np.ndarray, do: Mapping[Any, Any]) -> list[Any]:
                 "Deterministic, change what it is made from. A covariate goes in `data`."
             )
         variable, shape = parameters.inputs[names.index(name)], parameters.shapes[names.index(name)]
+        if isinstance(given, pd.Series | pd.DataFrame) and given.ndim == len(shape):
+            given = _labelled(given, dims_in_fit(fit.model, name, len(shape)), fit.model.coords)
         if isinstance(given, xr.DataArray):
             values, whole = fit.aligned(given.rename(name), shape), (*fit.shape, *shape)
         else:
@@ -40,3 +44,12 @@ def intervene(fit: Fit, thetas: np.ndarray, do: Mapping[Any, Any]) -> list[Any]:
         thetas[:, parameters.spans[variable]] = values.reshape(fit.size, -1)
         changed.append(variable)
     return changed
+
+
+def _labelled(given: Any, dims: Sequence[str], coords: Mapping[str, Any]) -> Any:
+    """A Series or a frame as a DataArray, if it has labels of the model's."""
+    for order in (dims, dims[::-1]):
+        axes = zip(order, given.axes, strict=True)
+        if labels := {dim: list(own) for dim, own in axes if holds_any(own, coords.get(dim))}:
+            return xr.DataArray(given.to_numpy(), labels, order)
+    return given

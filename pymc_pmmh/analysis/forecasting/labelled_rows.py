@@ -32,13 +32,9 @@ def as_labelled(
         given = given.to_xarray()
     if isinstance(given, pd.DataFrame) and len(dims) == 2:
         others = list(coords.get(dims[1 - axis] or "") or ())
-
-        def has_others(index: pd.Index) -> bool:
-            return not _is_plain(index) and bool(index.isin(others).any())
-
-        if axis and not (has_others(given.columns) and not has_others(given.index)):
+        if axis and (holds_any(given.index, others) or not holds_any(given.columns, others)):
             given = given.T
-        given = given[others] if has_others(given.columns) else given
+        given = given[others] if holds_any(given.columns, others) else given
         return (given.T if axis else given), given.index
     if isinstance(given, xr.DataArray) and given.ndim == len(dims):
         given = given.transpose(*dims) if set(given.dims) == set(dims) else given
@@ -46,6 +42,10 @@ def as_labelled(
         given = given.sel({dim: list(coords[dim]) for dim in shared if coords.get(dim)})
         return given, given.indexes.get(given.dims[axis])
     return given, given.index if isinstance(given, pd.Series) else None
+
+
+def holds_any(index: pd.Index, labels: Sequence[Any] | None) -> bool:
+    return not _is_plain(index) and bool(index.isin(labels or ()).any())
 
 
 def rows_for(name: str, index: pd.Index, times: TimeLabels, may_skip: bool) -> np.ndarray | slice:

@@ -72,6 +72,11 @@ def test_a_scenario_goes_on_from_the_origin(towns, periods, given):
     assert "peak" not in future
 
 
+def test_a_series_in_do_is_read_by_label(towns):
+    speeds = pd.Series({"a": 0.5, "b": -1}), [-1, 0.5]
+    xr.testing.assert_equal(*(run(towns, 1, origin=WEEKS[2], do={"speed": s}) for s in speeds))
+
+
 def test_scenarios_under_one_seed_share_their_randomness(towns):
     posterior, data = towns[1].posterior, {"push": [PUSH.mean() + 1] * 3}
     plain = run(towns, 3, data=data)
