@@ -98,7 +98,12 @@ def _chain_findings(fit: Fit, stuck: int) -> Iterator[Finding]:
         f"Longest stuck stretch: {stuck} of {length} draws; {accepted:.0%} of moves accepted."
     )
     if stuck * int(fit.stats["moves"].max()) >= 100 and stuck >= 0.05 * length:
-        advice = "Raise `num_particles` if the noise is high, and otherwise `tune`."
+        advice = "Fit again with a longer `tune`."
+        if not all(settings.method.is_exact for settings in fit.tuning(0)):
+            advice = (
+                "Even where the noise is low, a rare lucky estimate can hold it. Fit again with "
+                "several times the `num_particles`, and if that does not help, a longer `tune`."
+            )
         yield Finding(f"A chain sticks. {advice}", True)
     if invalid := int(fit.stats["invalid"].sum()):
         advice = "Bound the priors, or mend the model."
