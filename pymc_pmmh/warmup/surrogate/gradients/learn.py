@@ -58,8 +58,8 @@ def learn_by_gradients(
         more = directions * (number < len(WINDOW_MOVES) - 1)  # The last shows what kicks alone do.
         moves = max(math.ceil(share * tune), FEWEST_MOVES)
         last = yield from window(residual, t, leapfrog, position, moves, more, rng)
-        if last is None or (number > 3 and last.agreement < AGREEMENT - SLACK):
-            return Learnt(None, 0, 0.0, pool[-1].positions[pool[-1].weights == 1]) if pool else None
+        if last is None:
+            return _given_up(pool)
         position, leapfrog, positions = last.positions[-1].copy(), last.leapfrog, last.positions
         if number == len(WINDOW_MOVES) - 1:
             break
@@ -76,9 +76,15 @@ def learn_by_gradients(
             errors = np.array([level_at(residual, t, own.copy()).error for own in trial])
             if (acceptance := expected_acceptance(errors)) > GOOD_ACCEPTANCE:
                 return (yield from _finish(chain, residual, t, tuned, met, acceptance))
+        if number > 4 and last.agreement < AGREEMENT - SLACK:  # Kicks alone would not serve.
+            return _given_up(pool)
     slowness = max(KICKED_ACCEPTANCE * (metric.slowness(positions) + 1) - 1, 1)
     tuned = metric.Tuned(leapfrog, positions, slowness, metric.cost(t, leapfrog))
     return (yield from _finish(chain, residual, t, tuned, positions, None))
+
+
+def _given_up(pool: list[Points]) -> Learnt | None:
+    return Learnt(None, 0, 0.0, pool[-1].positions[pool[-1].weights == 1]) if pool else None
 
 
 def _finish(
