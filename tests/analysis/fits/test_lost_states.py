@@ -62,7 +62,7 @@ def test_a_path_that_was_not_stored_has_lost_nothing():
 def test_paths_decide_where_a_guide_s_rows_are_unknown():
     """With one row for each of up to 40 counts, some frames would have filled segments of 200."""
     model = counts()
-    idata = sample(model, 12, chains=1, tune=20, num_particles=100, moves_per_draw=4)
+    idata = sample(model, 60, chains=1, tune=20, num_particles=100, moves_per_draw=4)
     assert not is_lost(idata, model, 996, True)
     idata.posterior.x[..., -1] = idata.posterior.x[..., 198]
     assert is_lost(idata, model, 996, True)
