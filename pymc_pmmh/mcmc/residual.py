@@ -53,9 +53,8 @@ class Residual:
             _call(self._pull_back.address, np.concatenate(gradients), found := t.result.copy())
             masked, gradient = found[0], found[1:]
             if math.isfinite((level := level + float(masked)) + gradient.sum()):
-                self.seen += [
-                    (t.arguments.copy(), level, level - t.result[0], gradient)
-                ] * self.records
+                if self.records:
+                    self.seen.append((t.arguments.copy(), level, level - t.result[0], gradient))
                 return level, gradient
         return -np.inf, np.full(self.force.size, np.nan)
 

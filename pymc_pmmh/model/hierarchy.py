@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import ZeroSumNormalRV
-from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_pmmh.model.parameters import Parameters
 from pymc_pmmh.process.graphs import rebuild, substitute
+from pymc_pmmh.process.pymc_internals import RandomWalkRV, ZeroSumNormalRV
 from pymc_pmmh.process.values import Values
 
 LOCATION_SCALE = pm.Normal, pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic

@@ -14,6 +14,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import PartialObservedRV
 from pymc.distributions.distribution import _support_point as support_point_rules
 from pymc.distributions.mixture import _BaseMixtureRV as BaseMixtureRV
+from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.multivariate import _LKJCholeskyCovRV as LKJCholeskyCovRV
 from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pymc.distributions.transforms import _default_transform as default_transform

@@ -55,9 +55,14 @@ def _learn_surrogate(
     chain: TuningChain, force: PriorForce, tune: int, earlier: np.ndarray | None
 ) -> Work[Learnt]:
     """By the cheaper route, and by the other if that one fails or proves untrue."""
-    routes = [learn_by_values, learn_by_gradients][int(force.parameters.discrete.any()) :]
+    if force.parameters.discrete.any():
+        routes = [learn_by_gradients]
+    elif force.has_cheap_gradients:
+        routes = [learn_by_gradients, learn_by_values]
+    else:
+        routes = [learn_by_values, learn_by_gradients]
     best = Learnt(None, 0, -1.0, np.zeros(0))
-    for learn in routes[:: -1 if force.has_cheap_gradients else 1]:
+    for learn in routes:
         if best.trust < TRUSTED and (found := (yield from learn(chain, force, tune, earlier))):
             best, earlier = max(best, found, key=lambda own: own.trust), found.draws
     return best

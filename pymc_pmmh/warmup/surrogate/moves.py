@@ -43,13 +43,12 @@ def finish(
     A move may go only a `reach` of the way to an independent draw.
     """
     correlation = (tuned.slowness - 1) / (tuned.slowness + 1)
-    most = (
-        1
-        if proposal.kicked == 1
-        else 2 * tuned.slowness + 1
-        if reach == 1
-        else max(tuned.slowness * reach**2, 1)
-    )
+    if proposal.kicked == 1:
+        most = 1.0
+    elif reach == 1:
+        most = 2 * tuned.slowness + 1
+    else:
+        most = max(tuned.slowness * reach**2, 1)
     repeats = np.unique(np.geomspace(1, most, 30).round())
     costs = chain.cost + extra + repeats * tuned.cost
 

@@ -77,7 +77,7 @@ def fit_to_gradients(
             tried.append((fitted, (errors - np.average(errors, weights=weights**2)) * weights))
         return min(tried, key=lambda own: own[1].var())
 
-    fitted, errors = closest(slopes, values)
+    fitted, _ = closest(slopes, values)
     concave = fitted.concave(z[:, typical])
     if (room := min(size * (2 * typical.sum() - 3 * size) // 24, MOST_MONOMIALS)) > 0 and bends:
         blank.scaling[:], scaled = _scaling(design, concave[1], slopes)
@@ -148,9 +148,8 @@ def _least_squares(
     columns, precisions = columns_of(design.z, [*lowered], design.weights), design.precisions
     bare = design.apart(columns)
     gram, pull = np.zeros((len(monomials),) * 2), np.zeros(len(monomials))
-    for i, (places, rows, powers) in (
-        entries := {i: np.transpose(terms[i]) for i in terms}
-    ).items():
+    entries = {i: np.transpose(own) for i, own in terms.items()}
+    for i, (places, rows, powers) in entries.items():
         derivatives = bare[rows] * powers[:, None]
         gram[np.ix_(places, places)] += precisions[i] * (derivatives @ derivatives.T)
         pull[places] += precisions[i] * (derivatives @ left[i])
